@@ -1,0 +1,1 @@
+"""Run a teacher once, keep what it produced, and train from it."""

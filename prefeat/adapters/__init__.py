@@ -1,0 +1,1 @@
+"""Stores as other libraries see them. Each module imports its own framework."""

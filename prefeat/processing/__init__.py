@@ -1,0 +1,1 @@
+"""Teachers, their inputs, and the Dask graphs that build and verify stores."""

@@ -1,0 +1,56 @@
+"""What a teacher must offer for `prefeat.build` to run it."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from prefeat.store.record import Record
+    from prefeat.store.schema import Stage
+
+Row = Mapping[str, Any]
+
+
+class Teacher(ABC):
+    """A model that fills one stage.
+
+    The instance is pickled to each worker before `load`, so `__init__` holds settings and no weights.
+    A row has the record's key and the declared `columns`, and nothing else: those columns are what the
+    record's fingerprint covers. A column that names a file arrives as an absolute `pathlib.Path`.
+    """
+
+    stage: Stage
+    """The fields that `extract` puts, and the contract that says what produced them."""
+
+    columns: Sequence[str] = ()
+    """The input columns that it reads. `media` and `text` stand for the table's media and text columns."""
+
+    files: Sequence[str] = ()
+    """Those of `columns` that name files, besides `media`. Their content is fingerprinted, not their name."""
+
+    suffixes: Sequence[str] = ()
+    """The file endings to take from a folder of inputs, in lower case with the dot. Empty takes all files."""
+
+    dimensions: Mapping[str, Iterable[int | str]] = MappingProxyType({})
+    """Labels of the stage's dimensions that neither the inputs nor the store give, such as `block`."""
+
+    batch_size: int = 1
+    """The most records in one call of `extract`."""
+
+    def load(self, device: str) -> None:  # noqa: B027
+        """Load the model onto `device`, such as "cpu" or "cuda:0". Called once per worker."""
+
+    def length(self, row: Row) -> int:
+        """A cheap measure of a row's size. Rows of similar length share a batch."""
+        return 0
+
+    def prepare(self, row: Row) -> Any:
+        """Turn one row into model input, on the CPU. Runs in threads, ahead of `extract` and after `load`."""
+        return row
+
+    @abstractmethod
+    def extract(self, batch: Sequence[Any], records: Sequence[Record]) -> None:
+        """Run the model on prepared inputs, and put every cell of `records[i]` from `batch[i]`."""

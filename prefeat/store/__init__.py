@@ -1,0 +1,1 @@
+"""The format on disk, with the one write path and the one read path."""
