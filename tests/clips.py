@@ -1,0 +1,57 @@
+"""Small synthetic video files, encoded with PyAV."""
+
+from fractions import Fraction
+
+import av
+import numpy as np
+
+
+def pictures(frames, size, seed=0):
+    """Yield uint8 `[H, W, 3]` pictures of a drifting texture. No two are alike, nor those of two seeds."""
+    width, height = size
+    coarse = np.random.default_rng(seed).integers(0, 256, (height // 8 + 1, width // 8 + 1, 3), np.uint8)
+    texture = coarse.repeat(8, 0).repeat(8, 1)[:height, :width]
+    for i in range(frames):
+        picture = np.roll(texture, (i, 2 * i), (0, 1))
+        picture[:8, :16] = np.repeat((i >> np.arange(8) & 1) * 255, 2)[:width, None]
+        yield picture
+
+
+def write_clip(
+    path,
+    frames=30,
+    size=(64, 48),
+    seed=0,
+    *,
+    codec="libx264",
+    gop=12,
+    rate=25,
+    pix_fmt="yuv420p",
+    options=None,
+    times_ms=None,
+    format=None,
+    container_options=None,
+    prepare=None,
+):
+    """Encode a clip and return `path`, whose suffix picks the container unless `format` does.
+
+    `frames` is a count, or uint8 `[H, W, 3]` pictures. `size` is (width, height). `times_ms` gives each
+    frame's time. `prepare(container, stream)` runs before the first frame.
+    """
+    source = pictures(frames, size, seed) if isinstance(frames, int) else frames
+    # An own converter with one thread, because PyAV's shared one hangs a child that is forked later.
+    converter = av.video.reformatter.VideoReformatter()
+    with av.open(f"file:{path}", "w", format=format, container_options=container_options) as container:
+        stream = container.add_stream(codec, rate, options=options)
+        stream.width, stream.height = size
+        stream.pix_fmt, stream.gop_size, stream.thread_count = pix_fmt, gop, 1
+        tick = Fraction(1, rate if times_ms is None else 1000)
+        stream.codec_context.time_base = tick
+        if prepare:
+            prepare(container, stream)
+        for i, picture in enumerate(source):
+            frame = converter.reformat(av.VideoFrame.from_ndarray(picture), format=pix_fmt, threads=1)
+            frame.pts, frame.time_base = i if times_ms is None else times_ms[i], tick
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    return path
