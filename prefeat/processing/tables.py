@@ -78,7 +78,7 @@ def _read_path(path: Path, known: set[str], bare: str, suffixes: tuple[str, ...]
     if suffix in (".parquet", ".pq"):
         return _read_parquet(path)
     if suffix == ".txt":
-        return _read_lines(path, bare)
+        return _read_lines(path, bare, known)
     if suffix in suffixes:
         return Table(str(path.parent), {bare: [path.name]}, is_folder=True)
     raise InputError(
@@ -160,10 +160,15 @@ def _filled_lines(file: TextIO, numbers: array[int]) -> Iterator[str]:
             yield text
 
 
-def _read_lines(path: Path, bare: str) -> Table:
+def _read_lines(path: Path, bare: str, known: set[str]) -> Table:
     lines = array("q")
     with _open_text(path) as file:
-        return Table(str(path), {bare: list(_filled_lines(file, lines))}, lines)
+        texts = list(_filled_lines(file, lines))
+    # Spreadsheets save tab-separated tables as .txt. A prompt may hold commas, but hardly a tab.
+    names = set(map(loose, texts[0].split("\t"))) if texts and "\t" in texts[0] else set()
+    if names & known:
+        raise InputError(f"{path}, line {lines[0]}: expected an input, found a header. Rename it to .tsv.")
+    return Table(str(path), {bare: texts}, lines)
 
 
 def _read_jsonl(path: Path) -> Table:
