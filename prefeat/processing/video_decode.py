@@ -6,17 +6,21 @@ from itertools import islice
 from typing import TypeAlias
 
 import av
-import numpy as np
 from av.video.codeccontext import VideoCodecContext
 from av.video.frame import PictureType
 
 from prefeat.processing.video import Window
-from prefeat.processing.video_file import Packet, Reading, Video
+from prefeat.processing.video_file import Packet, Reading, Video, truncated
 from prefeat.processing.video_frames import Canvas
-from prefeat.processing.video_index import Index, Run, scan
+from prefeat.processing.video_index import MAX_REORDER, Index, Run, scan
 from prefeat.store.errors import InputError
 
 Choose: TypeAlias = Callable[[int], list[int]]
+
+# A frame's neighbours are decoded too, since a false timestamp shows only as frames out of order.
+_MARGIN_PACKETS = 3
+# Formats in which a cut shows only as damage to the last frames.
+_UNFRAMED = ("h264", "hevc", "m4v", "mpegvideo", "nut")
 
 
 class _Doubt(Exception):
@@ -47,15 +51,16 @@ def read_window(video: Video, choose: Choose, *, rotate: bool, strict: bool) -> 
 def _decode_part(reading: Reading, index: Index, canvas: Canvas) -> Window:
     decoder, packets, position = reading.stream.codec_context, reading.packets(), 0
     shown = index.times[index.frames]
-    # H.264 marks the frames that no other needs. Leaving them out could hide timestamps that merely count
-    # the packets, so it takes a stream whose timestamps do reorder them.
-    skip = decoder.name == "h264" and index.reordered
-    needed = set(shown[canvas.indices].tolist()) if skip else None
-    for run in index.runs(canvas.indices):
+    reordered = index.reordered
+    margin = _MARGIN_PACKETS if reordered or decoder.has_b_frames else 0
+    # H.264 marks the frames that no other needs. HEVC's marks hold only within a temporal layer.
+    skip = decoder.name == "h264" and reordered
+    needed = index.near(canvas.indices, margin) if skip else None
+    for run in index.runs(canvas.indices, margin):
         # Reading on, never seeking: demuxers land on other packets than they were asked for.
         part = islice(packets, run.first - position, run.last + 1 - position)
         position = run.last + 1
-        for frame in _checked(_decode(decoder, part, needed), index, run, gaps=skip):
+        for frame in _checked(_decode(decoder, part, needed), index, run, needed):
             canvas.offer(int(shown.searchsorted(frame.pts or 0)), frame)
         decoder.flush_buffers()
     if not canvas.full:
@@ -75,21 +80,26 @@ def _decode(
 
 
 def _checked(
-    frames: Iterator[av.VideoFrame], index: Index, run: Run, *, gaps: bool
+    frames: Iterator[av.VideoFrame], index: Index, run: Run, needed: set[int] | None
 ) -> Iterator[av.VideoFrame]:
     """Pass on a run's frames for as long as they are whole and come in the order that the index gives."""
     start = index.times[run.first]
     times = index.times[index.frames[(index.frames >= run.first) & (index.frames <= run.last)]]
-    expected = iter(times[times >= start].tolist())
+    expected = (time for time in times[times >= start].tolist() if needed is None or time in needed)
+    previous = start - 1
     for frame in frames:
-        if frame.pts is not None and frame.pts < start and run.first:
+        time = frame.pts
+        if time is not None and time < start and previous < start and run.first:
             continue  # It leads an open GOP, and its references were never decoded.
-        foretold = frame.pts in expected if gaps else frame.pts == next(expected, None)
-        false_key = frame.pts == start and frame.pict_type != PictureType.I
-        if not foretold or false_key or frame.pts is None or frame.is_corrupt or frame.interlaced_frame:
+        if time is None or time <= previous or frame.is_corrupt or frame.interlaced_frame:
             raise _Doubt
+        if (needed is None or time in needed) and time != next(expected, None):
+            raise _Doubt
+        if time == start and frame.pict_type != PictureType.I:
+            raise _Doubt
+        previous = time
         yield frame
-    if not gaps and next(expected, None) is not None:
+    if next(expected, None) is not None:
         raise _Doubt
 
 
@@ -110,6 +120,9 @@ def _decode_all(video: Video, canvas: Canvas, *, stop_when_full: bool = False) -
             canvas.offer(count - 1, frame)
             if stop_when_full and canvas.full:
                 break
+        ends_badly = damaged and not stop_when_full and damaged[-1].stop > count - MAX_REORDER
+        if ends_badly and reading.format in _UNFRAMED:
+            raise truncated("its last frames are incomplete")
     return count, damaged
 
 

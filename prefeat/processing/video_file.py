@@ -2,8 +2,7 @@
 
 import os
 import stat
-import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -13,10 +12,10 @@ from av.container import InputContainer
 from av.stream import Discard, Disposition
 from av.video.stream import VideoStream
 
+from prefeat.processing.video_size import declared_size
 from prefeat.store.errors import InputError
 
 Packet: TypeAlias = "av.Packet[VideoStream]"
-Read: TypeAlias = Callable[[int, int], bytes]
 
 # Formats that hold their own frames. Playlists and image sequences name other files, so they are absent.
 _FORMATS = (
@@ -128,77 +127,6 @@ def _check_size(descriptor: int) -> None:
     size = os.fstat(descriptor).st_size
     if size == 0:
         raise truncated("it is empty")
-    declared = _declared_size(lambda at, length: os.pread(descriptor, length, at).ljust(length, b"\0"), size)
+    declared = declared_size(descriptor, size)
     if declared > size:
         raise truncated(f"expected at least {declared} bytes by its own structure, found {size}")
-
-
-def _declared_size(read: Read, size: int) -> int:
-    """The least size that the container's framing implies, or 0 where it says nothing."""
-    head = read(0, 1024)
-    if head[4:8] in (b"ftyp", b"moov", b"mdat", b"wide", b"free"):
-        return _mp4_size(read, size)
-    if head.startswith(b"\x1a\x45\xdf\xa3"):
-        return _matroska_size(read, size)
-    if head.startswith(b"RIFF"):
-        return _riff_size(read)
-    if head.startswith(b"\x30\x26\xb2\x75"):
-        return _asf_size(head)
-    if head.startswith(b"FLV\x01"):
-        return _flv_size(read, size)
-    for first, step in ((0, 188), (4, 192)):
-        if set(head[first::step]) == {0x47}:  # A transport stream is whole packets.
-            return size + -size % step
-    return 0
-
-
-def _mp4_size(read: Read, size: int) -> int:
-    at = 0
-    while at < size:
-        length, kind, long_length = struct.unpack(">I4sQ", read(at, 16))
-        length = long_length if length == 1 else length
-        # Cameras append trailers that are no boxes, so only the boxes that matter may overrun.
-        if length < 8 or (at + length > size and kind not in (b"mdat", b"moov", b"moof")):
-            return 0
-        at += length
-    return at
-
-
-def _matroska_size(read: Read, size: int) -> int:
-    at = 0
-    while at < size:
-        head = read(at, 12)
-        id_bytes = 9 - head[0].bit_length()
-        length_bytes = 9 - head[min(id_bytes, 4)].bit_length()
-        if id_bytes > 4 or length_bytes > 8:
-            return 0
-        unknown = (1 << 7 * length_bytes) - 1
-        length = int.from_bytes(head[id_bytes : id_bytes + length_bytes]) & unknown
-        # A live recording leaves the lengths of its outer elements open; their children have lengths.
-        at += id_bytes + length_bytes + (0 if length == unknown else length)
-        if head.startswith(b"\x18\x53\x80\x67") and length != unknown:  # The segment holds everything.
-            break
-    return at
-
-
-def _riff_size(read: Read) -> int:
-    at = 0
-    while (head := read(at + at % 2, 8)).startswith(b"RIFF"):
-        length = int.from_bytes(head[4:], "little")
-        if length == 0xFFFFFFFF:  # Written to a pipe.
-            return 0
-        at += at % 2 + 8 + length
-    return at
-
-
-def _asf_size(head: bytes) -> int:
-    at = head.find(b"\xa1\xdc\xab\x8c\x47\xa9\xcf\x11")  # The file properties object.
-    broadcast = int.from_bytes(head[at + 88 : at + 89]) & 1
-    return 0 if at < 0 or broadcast else int.from_bytes(head[at + 40 : at + 48], "little")
-
-
-def _flv_size(read: Read, size: int) -> int:
-    at = int.from_bytes(read(5, 4))
-    while at + 4 < size and (head := read(at + 4, 4))[0] in (8, 9, 18):
-        at += 15 + int.from_bytes(head[1:])
-    return at

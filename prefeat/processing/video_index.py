@@ -12,7 +12,7 @@ from prefeat.processing.video_packets import Inspect, inspector
 # Containers that store when each frame is shown. For the others FFmpeg guesses.
 _TIMED_FORMATS = ("mov", "matroska", "mpegts", "flv", "ivf")
 # No codec holds back more frames than this, so a larger shift is a jump in the clock.
-_MAX_REORDER = 32
+MAX_REORDER = 32
 
 
 @dataclass
@@ -38,14 +38,19 @@ class Index:
     def reordered(self) -> bool:
         return bool((self.frames[1:] < self.frames[:-1]).any())
 
-    def runs(self, indices: list[int]) -> list[Run]:
-        """What to decode for these frames, in order and without overlap."""
+    def near(self, indices: list[int], margin: int) -> set[int]:
+        """The timestamps of the packets within `margin` of those of these frames."""
+        packets = self.frames[indices][:, None] + np.arange(-margin, margin + 1)
+        return set(self.times.take(packets.ravel(), mode="clip").tolist())
+
+    def runs(self, indices: list[int], margin: int) -> list[Run]:
+        """What to decode for these frames and `margin` packets after each, in order and without overlap."""
         packets = self.frames[indices]
         # By time, not position: in an open GOP, frames stored after a key but shown before it need the last.
         starts = self.entries[np.searchsorted(self.times[self.entries], self.times[packets], "right") - 1]
         # Old x264 streams name their encoder in packet 0 alone, and the decoder adapts to it.
         runs = [Run(0, 0)]
-        for first, last in zip(starts.tolist(), packets.tolist(), strict=True):
+        for first, last in zip(starts.tolist(), (packets + margin).tolist(), strict=True):
             if first > runs[-1].last + 1:
                 runs.append(Run(first, last))
             runs[-1].last = max(runs[-1].last, last)
@@ -98,7 +103,7 @@ def _index(times: NDArray[np.int64], hidden: NDArray[np.intp], entries: NDArray[
     doubt = (
         times[frames[0]] < times[0]  # Pictures that lead the first key lack their references.
         or not np.diff(times[order]).all()  # Repeated timestamps, as from an edit list with several cuts.
-        or np.abs(order - np.arange(len(order))).max() > _MAX_REORDER
+        or np.abs(order - np.arange(len(order))).max() > MAX_REORDER
         or (np.maximum.accumulate(times)[entries] != times[entries]).any()  # The clock went back at a key.
     )
     return None if doubt else Index(times, frames, entries)

@@ -1,0 +1,125 @@
+"""CPU time of `decode_window` against decoding a whole clip to float32, and peak memory against length.
+
+python benchmarks/video.py                # encodes 720p clips with a GOP of 250 and of 30
+python benchmarks/video.py a.mp4 b.webm   # your own files
+python benchmarks/video.py --memory       # a ten-second file against a two-hour one
+"""
+
+import argparse
+import multiprocessing
+import resource
+import statistics
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+import av
+import numpy as np
+from av.video.reformatter import VideoReformatter
+
+from prefeat.processing.video import decode_window
+
+
+def encode(path: Path, frames: int, gop: int, size: tuple[int, int] = (1280, 720)) -> Path:
+    """A pan over a detailed texture with grain, as H.264 with B-frames at about 0.15 bits a pixel."""
+    width, height = size
+    rng = np.random.default_rng(0)
+    shape = (height * 3 // 2, width)
+    blocks = (rng.integers(0, 64, shape, np.uint8) for _ in range(3))
+    texture = sum(
+        block[np.arange(shape[0]) // scale][:, np.arange(width) // scale]
+        for block, scale in zip(blocks, (4, 16, 64), strict=True)
+    )
+    options = {"preset": "veryfast", "x264-params": f"keyint={gop}:scenecut=0:b-adapt=0"}
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream("libx264", 30, options=options)
+        stream.width, stream.height, stream.bit_rate = width, height, int(width * height * 30 * 0.15)
+        for i in range(frames):
+            planes = np.roll(texture, 2 * i, 1) + rng.integers(16, 24, shape, np.uint8)
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(planes, "yuv420p")))
+        container.mux(stream.encode())
+    return path
+
+
+def full_decode(path: Path, n: int, *, to_float: bool) -> np.ndarray:
+    """Convert every frame, then keep the central `n`. One thread, which costs the least CPU."""
+    converter, frames = VideoReformatter(), []
+    with av.open(str(path)) as container:
+        container.streams.video[0].thread_count = 1
+        for frame in container.decode(video=0):
+            rgb = converter.reformat(frame, format="rgb24", threads=1).to_ndarray()
+            frames.append(np.divide(rgb, 255, dtype=np.float32) if to_float else rgb)
+    start = (len(frames) - n) // 2
+    return np.stack(frames[start : start + n])
+
+
+def cpu_seconds(call) -> float:
+    start = time.process_time()
+    call()
+    return time.process_time() - start
+
+
+def compare(path: Path, n: int, repeats: int) -> None:
+    window = partial(decode_window, path, n, stream=0, rotate=False)
+    as_float, as_bytes = (partial(full_decode, path, n, to_float=to_float) for to_float in (True, False))
+    if not np.array_equal(window().frames, as_bytes()):
+        raise SystemExit(f"{path}: the window differs from the full decode")
+    rounds = [[cpu_seconds(call) for call in (window, as_float, as_bytes)] for _ in range(repeats)]
+    ours, floats, uint8 = map(statistics.median, zip(*rounds, strict=True))
+    print(
+        f"{path.name}: window {ours:.3f} s, full to float32 {floats:.3f} s ({floats / ours:.1f}x), "
+        f"full to uint8 {uint8:.3f} s ({uint8 / ours:.1f}x)"
+    )
+
+
+def repeat_clip(source: Path, path: Path, times: int) -> Path:
+    with av.open(str(source)) as clip, av.open(str(path), "w") as container:
+        video = clip.streams.video[0]
+        stream = container.add_stream_from_template(video)
+        packets = [(bytes(p), p.pts, p.dts, p.is_keyframe) for p in clip.demux(video) if p.size]
+        for shift in range(0, times * video.duration, video.duration):
+            for data, pts, dts, key in packets:
+                packet = av.Packet(data)
+                packet.stream, packet.time_base, packet.is_keyframe = stream, video.time_base, key
+                packet.pts, packet.dts = pts + shift, dts + shift
+                container.mux(packet)
+    return path
+
+
+def report_memory(path: Path, n: int) -> None:
+    start = time.process_time()
+    count = decode_window(path, n).count
+    peak_mb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    print(f"{path.name}: {count} frames, peak {peak_mb:.0f} MB, {time.process_time() - start:.2f} s of CPU")
+
+
+def memory(folder: Path, n: int) -> None:
+    # Fresh processes from a server, since a child of this one would inherit its peak.
+    with multiprocessing.get_context("forkserver").Pool(1, maxtasksperchild=1) as pool:
+        short = encode(folder / "10s.mp4", 300, 250, (320, 180))
+        for path in (short, repeat_clip(short, folder / "2h.mp4", 720)):
+            pool.apply(report_memory, (path, n))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("files", nargs="*", type=Path)
+    parser.add_argument("--window", type=int, default=64, help="frames in the window")
+    parser.add_argument(
+        "--frames", type=int, default=300, help="frames a clip; the baseline holds 11 MB each"
+    )
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--memory", action="store_true")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as name:
+        if args.memory:
+            memory(Path(name), args.window)
+            return
+        clips = (encode(Path(name, f"gop{gop}.mp4"), args.frames, gop) for gop in (250, 30))
+        for path in args.files or clips:
+            compare(path, args.window, args.repeats)
+
+
+if __name__ == "__main__":
+    main()
