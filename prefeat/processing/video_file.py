@@ -38,7 +38,12 @@ class Reading:
 
     def packets(self) -> Iterator[Packet]:
         """Packets in decoding order, without the empty ones that would end the decoder."""
-        return (packet for packet in self.container.demux(self.stream) if packet.size)
+        try:
+            yield from (packet for packet in self.container.demux(self.stream) if packet.size)
+        except IndexError:
+            return  # After the last packet, PyAV trips over streams that appeared in mid-file.
+        except av.error.MemoryError as error:
+            raise InputError(f"is damaged: it declares a packet too large to read. {_COPY_AGAIN}") from error
 
 
 @dataclass(frozen=True)

@@ -265,6 +265,22 @@ def test_only_strict_mode_sees_damage_elsewhere(tmp_path):
     refused(path, "frames 48 to 59", strict=True)
 
 
+def test_an_absurd_packet_size_is_refused(tmp_path):
+    path = write_clip(tmp_path / "a.mp4")
+    data = bytearray(path.read_bytes())
+    data[data.rindex(b"stsz") + 16 + 4 * 20] = 0x3F
+    path.write_bytes(data)
+    refused(path, "(damaged|truncated)")
+
+
+def test_streams_that_appear_in_mid_file_are_ignored(tmp_path):
+    path = write_clip(tmp_path / "a.ts", 300)
+    expected = decode_window(path, 4)
+    starts = (bytes([0x47, 0x42, pid, 0x10, 0, 0, 1, 0xC0, 0, 178, 0x80, 0, 0]) for pid in range(40))
+    path.write_bytes(path.read_bytes() + b"".join(start.ljust(188, b"\xff") for start in starts))
+    np.testing.assert_array_equal(decode_window(path, 4).frames, expected.frames)
+
+
 def test_random_damage_gives_a_window_or_an_input_error(tmp_path):
     rng, outcomes = np.random.default_rng(0), set()
     for name, options in CUT.items():
