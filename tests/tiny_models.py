@@ -4,6 +4,7 @@ All have 3 blocks of width 16. Keyword arguments change the model's config.
 """
 
 import json
+from contextlib import ExitStack
 from pathlib import Path
 
 BLOCKS, WIDTH = 3, 16
@@ -66,3 +67,15 @@ def save_tokenizer(folder):
     tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
     PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>").save_pretrained(folder)
     return folder
+
+
+def run_teacher(teacher, path, inputs):
+    """Build `inputs`, a dict from case to a path or a text, as one batch. Returns the store."""
+    import prefeat as pf
+
+    store = pf.create(path, {"case": list(inputs), **teacher.dimensions})
+    teacher.load("cpu")
+    batch = [teacher.prepare({"case": case, teacher.columns[0]: value}) for case, value in inputs.items()]
+    with store.writer(teacher.stage) as writer, ExitStack() as stack:
+        teacher.extract(batch, [stack.enter_context(writer.record(case=case)) for case in inputs])
+    return pf.open(path)
