@@ -10,3 +10,11 @@ def shared_videos():
     if not folder.is_dir():
         pytest.skip("the public test clips are not beside this checkout")
     return folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """Keep file hashes out of the user's cache, but let downloaded models stay where they are."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PREFEAT_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield

@@ -1,0 +1,312 @@
+"""A store's schema: its dimensions, stages and input tables. It changes by commits, as shards do."""
+
+from __future__ import annotations
+
+import copy
+import secrets
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
+from math import prod
+from typing import Any
+
+import orjson
+
+from prefeat.store.commits import MAX_COMMIT_BYTES, NO_COMMIT, Commit, Log, Staging, check_format, parsing
+from prefeat.store.disk import Disk
+from prefeat.store.errors import ContractError, FormatError, LabelError, UsageError
+from prefeat.store.labels import Dimension, Label, as_label, check_labels, describe, write_segment
+from prefeat.store.layout import FieldLayout, StageLayout
+from prefeat.store.metadata import schema_files
+from prefeat.store.schema import Stage, check_name, differences
+from prefeat.store.stages import OpenFiles, StoredStage
+from prefeat.store.storage import Storage, storage_errors
+
+SCHEMA = "_schema"
+MAX_RECORDS = 1 << 28
+
+Body = dict[str, Any]
+
+
+class Schema:
+    """One generation of the schema, checked. Labels and tables are not read yet."""
+
+    def __init__(self, storage: Storage, commit: Commit) -> None:
+        self.commit = commit
+        self.dimensions: dict[str, Dimension] = {}
+        for name, segments in commit.body.get("dimensions", {}).items():
+            self.dimensions[name] = Dimension(storage, check_name(name, "dimension"))
+            self.dimensions[name].update(segments)
+        self.sizes = {name: len(dimension) for name, dimension in self.dimensions.items()}
+        self.stages: dict[str, StageLayout] = {}
+        for saved in commit.body.get("stages", []):
+            stage = Stage.from_json(saved["stage"])
+            check_dimensions(stage, self.sizes)
+            self.stages[stage.name] = StageLayout(stage, saved["tiles"], self.sizes)
+        self.tables: Mapping[str, Any] = dict(commit.body.get("tables", {}))
+        self._check_names()
+
+    def _check_names(self) -> None:
+        """Arrays share one folder, perhaps on a disk that ignores case, and xarray one set of names."""
+        axes: dict[str, int] = {}
+        for layout in self.stages.values():
+            for name, field in layout.stage.fields.items():
+                for axis, size in zip(field.axes, field.sizes, strict=True):
+                    if axes.setdefault(axis, size) != size:
+                        raise UsageError(
+                            f"the axis {axis!r} of field {name!r} has size {size}, but {axes[axis]} "
+                            "elsewhere in the store. An axis name has one size: choose another name"
+                        )
+        arrays = [name for layout in self.stages.values() for name in layout.array_names]
+        seen: set[str] = set()
+        for name in [*self.dimensions, *arrays]:
+            if name.lower() in seen or name in axes:
+                raise UsageError(f"the name {name!r} is taken by another field, dimension or axis")
+            seen.add(name.lower())
+
+    def files(self) -> dict[str, bytes]:
+        labels = {name: dimension.labels for name, dimension in self.dimensions.items()}
+        return schema_files(self.commit.generation, labels, self.stages)
+
+
+def check_dimensions(stage: Stage, sizes: Mapping[str, int]) -> None:
+    for name, field in stage.fields.items():
+        for dim in field.dims:
+            if dim not in sizes:
+                raise LabelError(f"field {name!r} has the dimension {dim!r}, but the store has {list(sizes)}")
+            if not sizes[dim] and dim not in stage.per:
+                raise UsageError(f"field {name!r} has the dimension {dim!r}, which has no labels")
+    if (count := prod(sizes[dim] for dim in stage.per)) > MAX_RECORDS:
+        raise UsageError(f"stage {stage.name!r} has {count:,} records, over the limit of {MAX_RECORDS:,}")
+
+
+class Catalog:
+    """The newest schema seen, with handles on dimensions and stages that stay valid as it grows."""
+
+    def __init__(self, storage: Storage) -> None:
+        self.storage = storage
+        self.log = Log(storage, None, SCHEMA, "0")
+        self.schema = Schema(storage, NO_COMMIT)
+        self.dimensions: dict[str, Dimension] = {}
+        self.stages: dict[str, StoredStage] = {}
+        self._files = OpenFiles(storage)
+        self._load(self.log.newest(self._placed_generation()))
+
+    @property
+    def store_id(self) -> str:
+        return str(self.log.store_id)
+
+    def _placed_generation(self) -> int:
+        """What zarr.json says. If that commit were lost, an older schema could give its labels to others."""
+        try:
+            about = orjson.loads(self.storage.read("zarr.json", MAX_COMMIT_BYTES) or b"")["attributes"][
+                "prefeat"
+            ]
+            check_format(about["format"], self.storage.location)
+            return max(0, int(about["generation"]))
+        except (LookupError, TypeError, ValueError):
+            return 0
+
+    def reload(self) -> None:
+        self._load(self.log.newest(self.schema.commit.generation))
+
+    def _load(self, generation: int) -> None:
+        if generation <= self.schema.commit.generation:
+            return
+        commit = self.log.read(generation)
+        with parsing(f"the schema {self.storage.location}/{self.log.path(generation)}"):
+            schema = Schema(self.storage, commit)
+        self.log.store_id = str(commit.body["store"])
+        for name, dimension in schema.dimensions.items():
+            known = self.dimensions.setdefault(name, dimension)
+            known.update(commit.body["dimensions"][name])
+            schema.dimensions[name] = known
+        for name, layout in schema.stages.items():
+            self.stages.setdefault(name, StoredStage(self.store_id, layout, self.dimensions, self._files))
+        self.schema = schema
+
+    def require_store(self) -> None:
+        if not self.schema.commit.generation:
+            kind = (
+                "holds no prefeat store, or only part of one"
+                if self.storage.list("")
+                else "is absent or empty"
+            )
+            raise FormatError(f"{self.storage.location} {kind}")
+
+    def refuse_orphans(self) -> None:
+        """Arrays without a schema are a damaged or half-copied store, which a new schema must not adopt."""
+        arrays = {*self.storage.list("")} - {"commits", "lost+found"}
+        stages = {*self.storage.list("commits")} - {"zarr.json"}
+        self.reload()  # another process may have made them since we looked
+        if any(name[0] not in "._" for name in arrays | stages):
+            self.require_store()
+
+    def stage(self, name: str) -> StoredStage:
+        if name not in self.stages:
+            self.reload()
+        if name not in self.stages:
+            raise LabelError(f"{self.storage.location} has no stage {name!r}; it has {list(self.stages)}")
+        return self.stages[name]
+
+    def dimension(self, name: str) -> Dimension:
+        if name not in self.dimensions:
+            self.reload()
+        if name not in self.dimensions:
+            raise LabelError(f"the store has no dimension {name!r}; it has {list(self.dimensions)}")
+        return self.dimensions[name]
+
+    def position(self, dimension: Dimension, wanted: Any, what: str) -> int:
+        """The position of one label. `what` says whose label it is, for the error."""
+        label = as_label(wanted)
+        if label is not None and dimension.find(label) is None:
+            self.reload()
+        if label is None or (position := dimension.find(label)) is None:
+            known = ", ".join(map(repr, dimension.labels[:5])) + (", ..." if len(dimension) > 5 else "")
+            raise LabelError(f"{what} has no {dimension.name}={wanted!r}; the labels are {known or 'none'}")
+        return position
+
+    def select(self, dimension: Dimension, wanted: Any, what: str) -> int | Sequence[int]:
+        """The position of a label, or the positions of several. An Ellipsis stands for all."""
+        if wanted is ...:
+            if self.storage.is_local:
+                self.reload()
+            return range(len(dimension))
+        if isinstance(wanted, slice | set | frozenset):
+            raise LabelError(f"{dimension.name} takes a label, or a list or range of labels, not {wanted!r}")
+        if (
+            as_label(wanted) is not None
+            or getattr(wanted, "ndim", 1) == 0
+            or not isinstance(wanted, Iterable)
+        ):
+            return self.position(dimension, wanted, what)
+        return self.positions(dimension, wanted, what)
+
+    def positions(self, dimension: Dimension, wanted: Iterable[Any], what: str) -> list[int]:
+        found = ((dimension.find(x) if type(x) in (int, str) else None, x) for x in wanted)
+        return [self.position(dimension, label, what) if at is None else at for at, label in found]
+
+    def key_positions(self, stage: StoredStage, key: Mapping[str, Any]) -> tuple[int, ...]:
+        if key.keys() != set(stage.stage.per):
+            raise LabelError(f"a key of stage {stage.name!r} has {list(stage.stage.per)}, not {list(key)}")
+        return tuple([self.position(dim, key[dim.name], "the store") for dim in stage.per])
+
+    def describe(self, layout: FieldLayout, positions: Sequence[int]) -> str:
+        labels = zip(layout.field.dims, positions, strict=True)
+        key = {dim: self.dimensions[dim].labels[at] for dim, at in labels}
+        return f"field {layout.name!r} at {describe(key)}"
+
+    @cached_property
+    def disk(self) -> Disk:
+        if not self.storage.is_local:
+            raise UsageError(
+                f"cannot write to {self.storage.location}: commits need a file system. "
+                "Build the store in a folder, then move it with `prefeat copy`"
+            )
+        return Disk(self.storage.location)
+
+    def change(self, edit: Callable[[Body], None], *, restore: bool = False) -> None:
+        """Commit an edit of the schema's JSON, made anew on the newest schema until it wins or has no effect.
+
+        `restore` commits even so, which puts back derived files that were damaged.
+        """
+        disk = self.disk
+        with storage_errors(f"change the schema of {disk.location}"):
+            offered = None
+            while True:
+                self.reload()
+                base = self.schema.commit
+                if disk.exists(self.log.staging(base.files)) or offered:
+                    self.log.settle(disk, base)
+                if offered and self.log.read(offered.generation).files == offered.files:
+                    return
+                empty = {"store": secrets.token_hex(16), "dimensions": {}, "stages": [], "tables": {}}
+                body = copy.deepcopy(dict(base.body)) or empty
+                edit(body)
+                if body == base.body and not restore:
+                    return
+                offered = self._offer(Schema(self.storage, Commit(base.generation + 1, "", body)))
+
+    def _offer(self, schema: Schema) -> Staging:
+        disk, files = self.disk, schema.files()
+        self.log.settle(disk, self.schema.commit)
+        staging = Staging(disk, self.log, schema.commit.generation)
+        try:
+            for path, content in files.items():
+                if not disk.holds(path, content):
+                    disk.create(staging.path(path), content)
+            staging.offer(schema.commit.body)
+        except FileNotFoundError:
+            if not disk.exists(self.log.path(staging.generation)):  # else a cleaner took this generation
+                raise
+        finally:
+            staging.drop()
+        return staging
+
+    def _extend(self, body: Body, name: str, labels: Sequence[Label]) -> None:
+        segments = body["dimensions"].setdefault(name, [])
+        if not labels:
+            return
+        if stage := self._fixed_by(name):
+            raise ContractError(
+                f"cannot add {labels[0]!r} to {name!r}: each record of stage {stage!r} spans that dimension. "
+                "Write the new labels as a new stage, with a dimension of another name"
+            )
+        if segments and type(labels[0]) is not type(first := self.dimensions[name].labels[0]):
+            raise UsageError(f"the labels of {name!r} are like {first!r}, so {labels[0]!r} cannot join them")
+        segments.append(write_segment(self.disk, labels))
+
+    def _fixed_by(self, name: str) -> str | None:
+        """A stage whose records span the dimension, which therefore cannot grow."""
+        stages = self.schema.stages.items()
+        return next((key for key, s in stages if any(name in f.inner for f in s.fields.values())), None)
+
+    def declare(self, dimensions: Mapping[str, Iterable[Any]]) -> None:
+        """Make the store have these labels in this order. A dimension that can grow may have more."""
+        wanted = {check_name(name, "dimension"): check_labels(name, v) for name, v in dimensions.items()}
+
+        def edit(body: Body) -> None:
+            for name, labels in wanted.items():
+                stored = self.dimensions[name].labels if name in body["dimensions"] else ()
+                _check_prefix(name, stored, labels, fixed=bool(self._fixed_by(name)))
+                self._extend(body, name, labels[len(stored) :])
+
+        self.change(edit)
+
+    def append(self, name: str, labels: Iterable[Any]) -> None:
+        wanted = check_labels(name, labels)
+        dimension = self.dimension(name)
+        self.change(lambda body: self._extend(body, name, [x for x in wanted if dimension.find(x) is None]))
+
+    def add_stage(self, stage: Stage) -> StoredStage:
+        def edit(body: Body) -> None:
+            if stage.name in self.schema.stages:
+                check_same_stage(self.schema.stages[stage.name].stage, stage)
+                return
+            if any(name.lower() == stage.name.lower() for name in self.schema.stages):
+                raise UsageError(f"the stage name {stage.name!r} differs from another only in letter case")
+            check_dimensions(stage, self.schema.sizes)
+            body["stages"].append(StageLayout.choose(stage, self.schema.sizes).to_json())
+
+        self.change(edit)
+        return self.stages[stage.name]
+
+
+def _check_prefix(name: str, stored: Sequence[Label], given: Sequence[Label], *, fixed: bool) -> None:
+    for position, (old, new) in enumerate(zip(stored, given, strict=False)):
+        if old != new:
+            raise ContractError(
+                f"the store has {old!r} as label {position} of {name!r}, and this run has {new!r}. "
+                "Labels keep their order: add new ones at the end, or with `store.append`"
+            )
+    if fixed and len(given) < len(stored):
+        raise ContractError(f"the store has {len(stored)} labels of {name!r}, and this run has {len(given)}")
+
+
+def check_same_stage(stored: Stage, given: Stage) -> None:
+    given = given.replace(records_per_shard=given.records_per_shard if given.per else None)
+    given = given.replace(records_per_shard=given.records_per_shard or stored.records_per_shard)
+    if lines := list(differences(stored.to_json(), given.to_json())):
+        raise ContractError(
+            "\n".join([f"the store's stage {stored.name!r} differs from this one:", *lines])
+            + "\nUse the same settings, or write to another stage or store"
+        )

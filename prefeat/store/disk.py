@@ -1,0 +1,127 @@
+"""The file-system steps of a write: synced, inside the store, and open to its group."""
+
+from __future__ import annotations
+
+import errno
+import os
+import secrets
+import shutil
+import stat
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+
+from prefeat.store.errors import DamageError, StorageError
+from prefeat.store.storage import LocalStorage
+
+_UNSUPPORTED = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EXDEV, errno.EMLINK, errno.EINVAL)
+
+
+@contextmanager
+def opened(path: str, flags: int) -> Iterator[int]:
+    descriptor = os.open(path, flags, 0o666)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def write_all(descriptor: int, parts: Iterable[bytes | bytearray | memoryview], offset: int) -> None:
+    for part in parts:
+        rest = memoryview(part)
+        while len(rest):
+            written = os.pwrite(descriptor, rest, offset)
+            rest, offset = rest[written:], offset + written
+
+
+class Disk(LocalStorage):
+    """A store's folder, for writing. Methods raise OSError, which callers put into context."""
+
+    def __init__(self, root: str | os.PathLike[str]) -> None:
+        super().__init__(root)
+        self._ready: set[str] = set()
+        self._probed = False
+
+    def path(self, path: str) -> str:
+        return f"{self.location}/{path}"
+
+    def sync(self, folder: str) -> None:
+        with opened(self.path(folder), os.O_RDONLY | os.O_DIRECTORY) as descriptor:
+            os.fsync(descriptor)
+
+    def _share(self, target: str | int, mask: int) -> None:
+        """What is made in a store that its group may write is the group's too, whatever the umask."""
+        root = os.stat(self.location)
+        if root.st_mode & stat.S_IWGRP:
+            with suppress(PermissionError):
+                os.chown(target, -1, root.st_gid)
+            with suppress(PermissionError):
+                os.chmod(target, root.st_mode & mask)
+
+    def make_folder(self, folder: str) -> None:
+        """Make one folder, not yet synced, in a parent that exists."""
+        os.mkdir(self.path(folder))
+        self._share(self.path(folder), 0o2777)
+
+    def refuse_links(self, folder: str) -> None:
+        """Writing or deleting through a symbolic link could reach outside the store."""
+        if folder and os.path.islink(self.path(folder)):
+            raise DamageError(f"{self.path(folder)} is a symbolic link, and prefeat writes through none")
+        if folder:
+            self.refuse_links(os.path.dirname(folder))
+
+    def ensure_folder(self, folder: str) -> None:
+        """Make a folder and its parents durable, also if another process made them a moment ago."""
+        if folder in self._ready:
+            return
+        if folder:
+            self.refuse_links(folder)
+            self.ensure_folder(os.path.dirname(folder))
+            with suppress(FileExistsError):
+                self.make_folder(folder)
+            self.sync(os.path.dirname(folder))
+        else:
+            os.makedirs(self.location, exist_ok=True)
+            with suppress(PermissionError):  # a parent that we may enter but not read
+                self.sync("..")
+        self._ready.add(folder)
+
+    def create(self, path: str, content: bytes = b"", *, sync: bool = True) -> None:
+        with opened(self.path(path), os.O_WRONLY | os.O_CREAT | os.O_EXCL) as descriptor:
+            self._share(descriptor, 0o666)
+            write_all(descriptor, [content], 0)
+            if sync:
+                os.fsync(descriptor)
+
+    def replace(self, path: str, content: bytes) -> None:
+        """Put a whole file in place. For files whose name fixes their content."""
+        folder = os.path.dirname(path)
+        self.ensure_folder(folder)
+        temporary = f"{folder}/.{secrets.token_hex(16)}"
+        self.create(temporary, content)
+        os.rename(self.path(temporary), self.path(path))
+        self.sync(folder)
+
+    def remove_folder(self, folder: str) -> None:
+        self.refuse_links(folder)
+        shutil.rmtree(self.path(folder), ignore_errors=True)
+
+    def probe(self, folder: str) -> None:
+        """Refuse storage on which commits would not be atomic, before a teacher spends time on it."""
+        if self._probed:
+            return
+        first, second, third = (self.path(f"{folder}/.probe{number}") for number in range(3))
+        self.create(f"{folder}/.probe0", sync=False)
+        try:
+            with suppress(FileExistsError):
+                os.link(first, second)
+            os.rename(second, third)
+        except OSError as error:
+            if error.errno not in _UNSUPPORTED:
+                raise
+            raise StorageError(
+                f"{self.location} is on storage without hard links and renames ({error.strerror}), so "
+                "commits would not be atomic. Build on a local or shared file system, then use `prefeat copy`"
+            ) from error
+        os.unlink(first)
+        os.unlink(third)
+        self._probed = True

@@ -1,0 +1,52 @@
+"""A lazy product of labels."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping, Sequence
+from math import prod
+from typing import overload
+
+import numpy as np
+
+from prefeat.store.dtypes import Array
+from prefeat.store.labels import Key, Label
+from prefeat.store.tiles import strides
+
+
+class Keys(Sequence[Key]):
+    """Every combination of the labels, in row-major order: the last dimension changes fastest."""
+
+    def __init__(self, labels: Mapping[str, Sequence[Label]]) -> None:
+        self.labels = dict(labels)
+        shape = [len(values) for values in self.labels.values()]
+        self._axes = list(zip(self.labels, self.labels.values(), strides(shape), shape, strict=True))
+        self._count = prod(shape)
+
+    def __len__(self) -> int:
+        return self._count
+
+    @overload
+    def __getitem__(self, index: int) -> Key: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Key]: ...
+    def __getitem__(self, index: int | slice) -> Key | list[Key]:
+        if isinstance(index, slice):
+            return [self[at] for at in range(self._count)[index]]
+        index = operator.index(index)
+        if not -self._count <= index < self._count:
+            raise IndexError(f"key {index} is out of range for {self._count:,} keys")
+        key = {}
+        for name, labels, step, size in self._axes:
+            key[name] = labels[index // step % size]
+        return key
+
+    def codes(self, name: str) -> Array:
+        """int64 [key]: the place of each key's label in `labels[name]`."""
+        _, _, step, size = self._axes[list(self.labels).index(name)]
+        return np.arange(self._count) // max(1, step) % max(1, size)
+
+    def __repr__(self) -> str:
+        return (
+            f"<{self._count:,} keys: {' x '.join(f'{len(v):,} {name}' for name, v in self.labels.items())}>"
+        )

@@ -1,0 +1,150 @@
+"""Dimensions and their labels, and the files that hold long lists of values."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import operator
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import orjson
+
+from prefeat.store.commits import parsing
+from prefeat.store.disk import Disk
+from prefeat.store.errors import UsageError
+from prefeat.store.schema import check_count
+from prefeat.store.storage import Storage
+
+Label = int | str
+Key = dict[str, Label]
+
+MAX_LABELS = 1 << 26
+MAX_LIST_BYTES = (2 << 30) - (1 << 20)
+
+
+def list_path(digest: str) -> str:
+    if not re.fullmatch("[0-9a-f]{64}", digest):
+        raise ValueError(f"{digest!r} is not a SHA-256")
+    return f"commits/_lists/{digest}"
+
+
+def write_list(disk: Disk, values: Sequence[Any]) -> str:
+    """Keep a JSON list under its SHA-256, which is returned."""
+    try:
+        content = orjson.dumps(values)
+    except orjson.JSONEncodeError as error:
+        raise UsageError(f"labels and input tables must be plain JSON: {error}") from error
+    if len(content) > MAX_LIST_BYTES:
+        raise UsageError(f"a list of {len(content):,} bytes is over the limit of {MAX_LIST_BYTES:,}")
+    digest = hashlib.sha256(content).hexdigest()
+    if not disk.holds(list_path(digest), content):
+        disk.replace(list_path(digest), content)
+    return digest
+
+
+def read_list(storage: Storage, digest: str, count: int) -> list[Any]:
+    with parsing(f"{storage.location}/commits/_lists/{digest}"):
+        content = storage.read(list_path(digest), MAX_LIST_BYTES)
+        if content is None or hashlib.sha256(content).hexdigest() != digest:
+            raise ValueError("it is gone, or its checksum is wrong")
+        values = orjson.loads(content)
+        if not isinstance(values, list) or len(values) != count:
+            raise ValueError(f"it is not a list of {count} values")
+        return values
+
+
+def describe(key: Mapping[str, Label]) -> str:
+    return ", ".join(f"{name}={label!r}" for name, label in key.items()) or "its only key"
+
+
+def describe_some(keys: Sequence[Mapping[str, Label]], total: int) -> str:
+    """The first few of `total` keys, on lines of their own."""
+    lines = [f"\n  {describe(key)}" for key in keys[:10]]
+    return "".join(lines) + (f"\n  and {total - len(lines):,} more" if total > len(lines) else "")
+
+
+def as_label(value: Any) -> Label | None:
+    """A plain int or str for one label from Python, NumPy or torch, and None for anything else."""
+    if getattr(value, "ndim", None) == 0:
+        value = value.item()
+    if isinstance(value, str):
+        return str.__str__(value)
+    return operator.index(value) if isinstance(value, int) and not isinstance(value, bool) else None
+
+
+def check_labels(name: str, labels: Iterable[Any]) -> Sequence[Label]:
+    """The labels as a list or range: all ints or all strings, and all different."""
+    if isinstance(labels, str | bytes | set | frozenset) or not isinstance(labels, Iterable):
+        raise UsageError(f"the labels of {name!r} must be a list or range, not {labels!r}")
+    values: Sequence[Any] = labels if isinstance(labels, range) else list(labels)
+    check_count(len(values), f"the number of labels of {name!r}", 0, MAX_LABELS)
+    if not isinstance(values, range):
+        if set(map(type, values)) not in ({int}, {str}):
+            values = [as_label(value) for value in values]
+        if values and set(map(type, values)) not in ({int}, {str}):
+            raise UsageError(f"the labels of {name!r} must be all ints or all strings")
+        if len(set(values)) != len(values):
+            raise UsageError(f"the label {Counter(values).most_common(1)[0][0]!r} of {name!r} is repeated")
+    if values and isinstance(values[0], int) and not -(1 << 63) <= min(values) <= max(values) < 1 << 63:
+        raise UsageError(f"the labels of {name!r} must fit in 64 bits; give larger numbers as strings")
+    return values
+
+
+def write_segment(disk: Disk, labels: Sequence[Label]) -> dict[str, Any]:
+    """Describe labels for the schema. Counting ints need no file."""
+    first = labels[0]
+    if isinstance(first, int) and all(map(operator.eq, labels, itertools.count(first))):
+        return {"count": len(labels), "start": first}
+    return {"count": len(labels), "list": write_list(disk, list(labels))}
+
+
+class Dimension:
+    """An index axis. Its labels are read on first use, and only ever grow."""
+
+    def __init__(self, storage: Storage, name: str) -> None:
+        self.name, self._storage = name, storage
+        self._segments: Sequence[Mapping[str, Any]] = ()
+        self._size = 0
+        self._labels: Sequence[Label] = ()
+        self._positions: dict[Label, int] = {}
+
+    def update(self, segments: Sequence[Mapping[str, Any]]) -> None:
+        size = sum(check_count(segment["count"], "a count of labels") for segment in segments)
+        check_count(size, f"the number of labels of {self.name!r}", 0, MAX_LABELS)
+        if size >= self._size:  # a slower thread may bring an older schema
+            self._segments, self._size = segments, size
+
+    def __len__(self) -> int:
+        return self._size
+
+    def _segment(self, segment: Mapping[str, Any]) -> Sequence[Label]:
+        if "list" in segment:
+            return read_list(self._storage, segment["list"], segment["count"])
+        return range(segment["start"], segment["start"] + segment["count"])
+
+    @property
+    def labels(self) -> Sequence[Label]:
+        """All labels in order. Not a copy."""
+        if len(self._labels) < self._size:
+            with parsing(f"the list of labels of {self.name!r} in {self._storage.location}"):
+                parts = [self._segment(segment) for segment in self._segments]
+                labels = parts[0] if len(parts) == 1 else list(itertools.chain(*parts))
+                if not isinstance(labels, range) and set(map(type, labels)) not in ({int}, {str}):
+                    raise ValueError("they are not all ints or all strings")
+            self._labels = labels
+        return self._labels
+
+    def find(self, label: Label) -> int | None:
+        """The label's position."""
+        position = self._positions.get(label)
+        if position is not None:
+            return position
+        labels = self.labels
+        if isinstance(labels, range):
+            return label - labels.start if isinstance(label, int) and label in labels else None
+        if len(self._positions) < len(labels):
+            self._positions = dict(zip(labels, range(len(labels)), strict=True))
+        return self._positions.get(label)

@@ -1,0 +1,1 @@
+"""Reading a store at a URL, through fsspec."""

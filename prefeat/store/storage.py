@@ -1,0 +1,141 @@
+"""Reading bytes from where a store lies. Paths are relative to its root, with forward slashes."""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import TypeVar
+
+from prefeat.store.errors import DamageError, StorageError
+
+A = TypeVar("A")
+B = TypeVar("B")
+
+ABSENT = (FileNotFoundError, NotADirectoryError)
+
+
+def is_url(location: object) -> bool:
+    return isinstance(location, str) and "://" in location
+
+
+@contextmanager
+def storage_errors(doing: str) -> Iterator[None]:
+    """Report a failure of the operating system as a StorageError."""
+    try:
+        yield
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        advice = ". Committed records are safe: free some space and run again to resume" if full else ""
+        raise StorageError(f"cannot {doing}: {error}{advice}") from error
+
+
+class File(ABC):
+    """An open file, safe to share between threads."""
+
+    @abstractmethod
+    def read_into(self, buffers: Sequence[memoryview], offset: int) -> int:
+        """Fill the buffers in order from `offset`. Returns the bytes read: fewer at the file's end."""
+
+
+class Storage(ABC):
+    """The root of a store."""
+
+    location: str
+    """An absolute path, or a URL without credentials."""
+
+    is_local: bool
+    """Whether requests are so cheap that a reader may look for newer commits as it goes."""
+
+    @abstractmethod
+    def read(self, path: str, limit_bytes: int) -> bytes | None:
+        """A whole file, or None if it is absent."""
+
+    @abstractmethod
+    def exists(self, path: str) -> bool: ...
+
+    @abstractmethod
+    def list(self, folder: str) -> Sequence[str]:
+        """The names in a folder, or none if it is absent."""
+
+    @abstractmethod
+    def open(self, path: str, size: int) -> File | None:
+        """The file, or None if it is known to be absent or of another size."""
+
+    def holds(self, path: str, content: bytes) -> bool:
+        """Whether the file has exactly this content."""
+        try:
+            return self.read(path, len(content)) == content
+        except DamageError:
+            return False
+
+    def map(self, function: Callable[[A], B], items: Iterable[A]) -> Iterable[B]:
+        """Apply a function that mostly waits for this storage, as many at once as pays."""
+        return map(function, items)
+
+    def prefetch(self, ranges: Iterable[tuple[File, int, int]]) -> Mapping[File, File]:
+        """Fetch (file, offset, size) ranges together. Returns stand-ins that serve them from memory."""
+        return {}
+
+
+class LocalFile(File):
+    """Closes when the last reader lets go of it, so that a cache may drop it at any time."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = descriptor
+
+    def read_into(self, buffers: Sequence[memoryview], offset: int) -> int:
+        return os.preadv(self.descriptor, buffers, offset)
+
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:
+        close(self.descriptor)
+
+
+class LocalStorage(Storage):
+    """A folder on a local or shared file system."""
+
+    is_local = True
+
+    def __init__(self, root: str | os.PathLike[str]) -> None:
+        self.location = os.path.abspath(os.path.expanduser(root))
+
+    def _open(self, path: str) -> tuple[LocalFile, int] | None:
+        with storage_errors(f"read {self.location}/{path}"):
+            try:  # without O_NONBLOCK, a pipe in the file's place would hang
+                file = LocalFile(os.open(f"{self.location}/{path}", os.O_RDONLY | os.O_NONBLOCK))
+            except ABSENT:
+                return None
+            status = os.fstat(file.descriptor)
+        return (file, status.st_size) if stat.S_ISREG(status.st_mode) else None
+
+    def read(self, path: str, limit_bytes: int) -> bytes | None:
+        if (opened := self._open(path)) is None:
+            return None
+        file, size = opened
+        if size > limit_bytes:
+            raise DamageError(f"{self.location}/{path} has {size:,} bytes, over the limit of {limit_bytes:,}")
+        with storage_errors(f"read {self.location}/{path}"):
+            return os.pread(file.descriptor, size, 0)
+
+    def exists(self, path: str) -> bool:
+        try:
+            os.lstat(f"{self.location}/{path}")
+        except ABSENT:
+            return False
+        except OSError as error:
+            raise StorageError(f"cannot look for {self.location}/{path}: {error}") from error
+        return True
+
+    def list(self, folder: str) -> Sequence[str]:
+        with storage_errors(f"list {self.location}/{folder}"):
+            try:
+                return os.listdir(f"{self.location}/{folder}")
+            except ABSENT:
+                return []
+
+    def open(self, path: str, size: int) -> File | None:
+        opened = self._open(path)
+        return opened[0] if opened and opened[1] == size else None
