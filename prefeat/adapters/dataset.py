@@ -1,0 +1,200 @@
+"""A torch Dataset whose samples are described by lazy views."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property, partial
+from math import prod
+from typing import Any
+
+import numpy as np
+import torch
+
+from prefeat.adapters.buffers import Allocate, BufferPool
+from prefeat.adapters.collate import MASK, Batch, Sample, columns, mask, pad_tensors, read_views, stack_plain
+from prefeat.store.dtypes import ENCODED, Array, to_torch
+from prefeat.store.errors import MissingError, UsageError
+from prefeat.store.fingerprints import fingerprint
+from prefeat.store.keys import Keys
+from prefeat.store.reader import Stack
+from prefeat.store.stages import StoredStage, consistently
+from prefeat.store.store import Store
+from prefeat.store.threads import default_threads
+from prefeat.store.views import View
+
+COMMIT_MAX_AGE_S = 5.0
+"""How long training may go on reading a record that another process has replaced."""
+
+_PROBES = 1024
+_FREE_BUFFERS = 64
+
+
+class Dataset(torch.utils.data.Dataset[Batch]):
+    """Sample i is `sample(store, **keys[i])`, a dict of views and plain values, with its views read.
+
+    `data[i]` is one sample, and `data[[i, j]]` a batch. Missing records are reported here, unless
+    `check=False`. The sample function may run more than once for a key, and in several threads at a time.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        sample: Callable[..., Sample],
+        keys: Iterable[Mapping[str, Any]],
+        *,
+        check: bool = True,
+    ) -> None:
+        if not isinstance(store, Store):
+            raise UsageError(f"a Dataset takes a store from `prefeat.open`, not {store!r}")
+        self.store, self.sample = store, sample
+        self.keys: Sequence[Mapping[str, Any]] = keys if isinstance(keys, Sequence) else list(keys)
+        self._buffers = BufferPool()
+        if check:
+            self._check_present()
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def views(self, index: int) -> Sample:
+        """What the sample function gives for one index, with nothing read."""
+        return self.sample(self.store, **self.keys[index])
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, list) or getattr(index, "ndim", 0) > 0:
+            return self.batch(index)
+
+        def read() -> Batch:
+            values = columns([self.views(operator.index(index))])
+            tensors = read_views(values, self._buffers, _threads(), always_mask=False)
+            return {name: rows[0] for name, rows in (values | tensors).items()}
+
+        self._buffers.trim(_FREE_BUFFERS)
+        return consistently(read, max_age_s=COMMIT_MAX_AGE_S)
+
+    def batch(
+        self, indices: Sequence[Any], *, allocate: Allocate | None = None, threads: int | None = None
+    ) -> Any:
+        """Samples stacked along a new first axis. Ragged axes are padded with zeros, and get a mask.
+
+        The Loader calls this, so a subclass that overrides it passes the options on.
+        """
+
+        def read() -> Batch:
+            values = columns([self.views(index) for index in indices])
+            tensors = read_views(values, allocate or self._buffers, threads or _threads())
+            return (
+                values | {n: stack_plain(n, rows) for n, rows in values.items() if n not in tensors} | tensors
+            )
+
+        self._buffers.trim(_FREE_BUFFERS)
+        return consistently(read, max_age_s=COMMIT_MAX_AGE_S)
+
+    def collate(self, samples: Sequence[Sample]) -> Batch:
+        """A `collate_fn` for torch's DataLoader, which gives the batches that the Loader does."""
+        values = columns(samples)
+        batch: Batch = {}
+        for name, rows in values.items():
+            if name in self._ragged_axes:
+                batch[name] = pad_tensors(rows)
+                if (masks := values.get(MASK.format(name))) is None:
+                    places = self._ragged_axes[name]
+                    lengths = np.array([[row.shape[place] for place in places] for row in rows])
+                    batch[MASK.format(name)] = to_torch(mask(lengths, lengths.max(axis=0).tolist()))
+                else:
+                    batch[MASK.format(name)] = pad_tensors(masks)
+            elif name not in batch:
+                batch[name] = rows if name in self._encoded else stack_plain(name, rows)
+        return batch
+
+    @cached_property
+    def _ragged_axes(self) -> dict[str, list[int]]:
+        layouts = {name: view.field.layout for name, view in _views_of(self.views(0)).items()}
+        ragged = {name: x for name, x in layouts.items() if x.ragged and name not in self._encoded}
+        return {name: [place for place, *_ in layout.ragged] for name, layout in ragged.items()}
+
+    @cached_property
+    def _encoded(self) -> set[str]:
+        views = _views_of(self.views(0))
+        return {name for name, view in views.items() if view.field.layout.field.dtype in ENCODED}
+
+    def lengths(self, name: str | None = None) -> Array:
+        """int64 [sample]: the ragged length of the view `name`, from commits alone.
+
+        `name` may be left out if only one view is ragged. Several ragged axes or kept labels multiply.
+        """
+        ragged = list(self._ragged_axes) if len(self) else [name or ""]
+        if name not in ragged and (name is not None or len(ragged) != 1):
+            raise UsageError(f"name the ragged view whose lengths count; the samples have {ragged}")
+        chosen = name or ragged[0]
+
+        def measure(indices: range) -> Array:
+            views = [self.views(index)[chosen] for index in indices]
+            if not any(view.kept for view in views):
+                return np.asarray(Stack(views).lengths().prod(axis=-1))
+            return np.array([prod(view.kept) * view.lengths().prod(axis=-1).max(initial=0) for view in views])
+
+        runs = (range(len(self))[start : start + 4096] for start in range(0, len(self), 4096))
+        parts = [consistently(partial(measure, run), max_age_s=COMMIT_MAX_AGE_S) for run in runs]
+        return np.concatenate([np.zeros(0, np.int64), *parts])
+
+    @cached_property
+    def identity(self) -> str:
+        """A hash of the store's id and the keys, by which a saved position refuses other data."""
+        keys = (
+            {n: list(v) for n, v in self.keys.labels.items()}
+            if isinstance(self.keys, Keys)
+            else list(self.keys)
+        )
+        return hashlib.sha256(self.store.catalog.store_id.encode() + fingerprint(keys)).hexdigest()[:32]
+
+    def _check_present(self) -> None:
+        """Try evenly spread samples. If a stage that they read has any gap, try them all."""
+        probes = np.unique(np.linspace(0, len(self) - 1, min(len(self), _PROBES)).astype(np.int64)).tolist()
+        if len(probes) < len(self) or not self.store.catalog.storage.is_local:
+            try:
+                fields = {view.field for index in probes for view in _views_of(self.views(index)).values()}
+                if all(_complete(stage, {f.name for f in fields}) for stage in {f.stage for f in fields}):
+                    return
+            except MissingError:
+                pass
+        problems = self._absences()
+        if first := list(itertools.islice(problems, 1001)):
+            count = "over 1,000" if len(first) > 1000 else f"{len(first):,}"
+            lines = "".join(f"\n  {problem}" for problem in first[:5])
+            raise MissingError(
+                f"{count} of the {len(self):,} samples need records that are missing, such as:{lines}\n"
+                "Finish the build, or take the keys from `store.done()`"
+            )
+
+    def _absences(self) -> Iterator[str]:
+        def find(index: int) -> None:
+            for view in _views_of(self.views(index)).values():
+                view.find_cells([], False)
+
+        for index in range(len(self)):
+            try:
+                consistently(partial(find, index), max_age_s=COMMIT_MAX_AGE_S)
+            except MissingError as error:
+                yield f"sample {index}: {error}"
+
+
+def _views_of(sample: Sample) -> dict[str, View]:
+    return {name: rows[0] for name, rows in columns([sample]).items() if isinstance(rows[0], View)}
+
+
+def _complete(stage: StoredStage, fields: set[str]) -> bool:
+    """Whether every record is built, and none has skipped a cell of these fields."""
+    done = 0
+    for ledger in stage.scan():
+        if fields & ledger.skipped.keys():
+            return False
+        done += ledger.done[: len(stage.slots(ledger.shard))].count(1)
+    return done == prod(stage.shape)
+
+
+def _threads() -> int:
+    worker = torch.utils.data.get_worker_info()
+    return max(1, default_threads() // (worker.num_workers if worker else 1))

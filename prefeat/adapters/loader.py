@@ -1,0 +1,89 @@
+"""Batches read ahead in threads, and moved to the device before they are needed."""
+
+from __future__ import annotations
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import torch
+
+from prefeat.adapters.buffers import BufferPool
+from prefeat.adapters.dataset import Dataset
+from prefeat.adapters.sampler import FixedBatches, Sampler
+from prefeat.adapters.transfer import Transfer
+from prefeat.store.errors import UsageError
+from prefeat.store.schema import check_count
+from prefeat.store.threads import default_threads
+
+_FREE_BUFFERS = 256
+
+
+class Loader:
+    """Iterates over the batches that `sampler` names, in its order. Each full pass is a new epoch.
+
+    `sampler` is a `Sampler` or any sequence of index lists. `collate` finishes each batch in the loader's
+    threads. `prefetch` batches are read ahead, by `threads` threads: by default, this rank's share of the
+    CPUs. A batch's memory is used again only when none of its tensors is held any more.
+    """
+
+    def __init__(
+        self,
+        data: Dataset,
+        sampler: Iterable[Sequence[Any]],
+        *,
+        device: torch.device | str | int | None = None,
+        collate: Callable[[Any], Any] | None = None,
+        prefetch: int | None = None,
+        threads: int | None = None,
+    ) -> None:
+        if not isinstance(data, Dataset):
+            raise UsageError(f"a Loader reads a prefeat Dataset, not a {type(data).__name__}")
+        self.data, self.collate = data, collate
+        self.sampler = sampler if isinstance(sampler, Sampler) else FixedBatches(data, sampler)
+        self.threads = default_threads() if threads is None else check_count(threads, "threads")
+        ahead = 2 if data.store.catalog.storage.is_local else 8
+        self.prefetch = ahead if prefetch is None else check_count(prefetch, "prefetch")
+        self._transfer = Transfer(device)
+        self._buffers = BufferPool()
+
+    def __len__(self) -> int:
+        return len(self.sampler)
+
+    @property
+    def epoch(self) -> int:
+        return self.sampler.epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the next pass's epoch. A position that was loaded for that same epoch is kept."""
+        self.sampler.set_epoch(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch that was handed out, as JSON. It is the same on every rank."""
+        return self.sampler.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next pass begin at the first batch that had not been handed out."""
+        self.sampler.load_state_dict(state)
+
+    def _read(self, indices: Sequence[Any]) -> Callable[[], Any]:
+        allocate = self._transfer.allocate or self._buffers
+        batch = self.data.batch(indices, allocate=allocate, threads=self.threads)
+        self._buffers.trim(_FREE_BUFFERS)
+        return self._transfer.start(self.collate(batch) if self.collate else batch)
+
+    def __iter__(self) -> Iterator[Any]:
+        batches, advance = self.sampler.begin()
+        pool = ThreadPoolExecutor(self.prefetch, "prefeat-load")
+        reads = (pool.submit(self._read, indices) for indices in batches)
+        try:
+            ahead: deque[Future[Callable[[], Any]]] = deque(itertools.islice(reads, self.prefetch))
+            while ahead:
+                ahead[0].result()
+                ahead.extend(itertools.islice(reads, 1))
+                advance()
+                yield ahead.popleft().result()()  # no name holds the batch, so its memory is free sooner
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
