@@ -1,0 +1,73 @@
+"""The `prefeat` command. Each subcommand is a module with `add_arguments(parser)` and `run(args)`."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import json
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from prefeat.cli.common import printable
+from prefeat.store.errors import PrefeatError
+from prefeat.store.signals import exit_on_sigterm
+
+COMMANDS = {
+    "build": "run a teacher over inputs, and store what it produces",
+    "info": "show what a store holds",
+    "verify": "check every record, and repair or clean on request",
+    "report": "write an HTML page about a store's values",
+    "import": "take in safetensors, .npy or HDF5 files",
+    "export": "write fields to safetensors or HDF5",
+    "copy": "copy an idle store to or from a URL",
+}
+
+_EXTRAS = {
+    **dict.fromkeys(["torch", "transformers", "PIL"], "models"),
+    **dict.fromkeys(["xarray", "jinja2", "matplotlib"], "report"),
+    "av": "video",
+    "h5py": "hdf5",
+    "s3fs": "s3",
+}
+
+
+def _parse(arguments: Sequence[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="prefeat", description="Run a teacher once, and train from its outputs."
+    )
+    parser.add_argument("--version", action="version", version=f"prefeat {version('prefeat')}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, purpose in COMMANDS.items():
+        command = commands.add_parser(name, help=purpose, description=f"{purpose[0].upper()}{purpose[1:]}.")
+        if name in arguments[:1]:  # only the chosen command's libraries are loaded
+            module = importlib.import_module(f"prefeat.cli.{name.replace('import', 'import_')}")
+            module.add_arguments(command)
+            command.add_argument("--json", action="store_true", help="print the result as JSON")
+            command.set_defaults(run=module.run)
+    return parser.parse_args(arguments)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Returns 0 on success, 1 on any failure and 130 after Ctrl-C. A wrong command line exits with 2."""
+    arguments = sys.argv[1:] if arguments is None else arguments
+    try:
+        args = _parse(arguments)
+        with exit_on_sigterm():
+            return int(args.run(args))
+    except KeyboardInterrupt:
+        print("prefeat: interrupted", file=sys.stderr)
+        return 130
+    except (PrefeatError, OSError) as error:
+        problem, kind = str(error), type(error).__name__
+    except ModuleNotFoundError as error:
+        if error.name not in _EXTRAS:
+            raise
+        problem, kind = (
+            f"this needs {error.name}: install prefeat's [{_EXTRAS[error.name]}] extra",
+            "UsageError",
+        )
+    print(f"prefeat: {printable(problem)}", file=sys.stderr)
+    if "--json" in arguments:
+        print(json.dumps({"error": kind, "message": problem}))
+    return 1

@@ -1,0 +1,25 @@
+"""prefeat info"""
+
+import argparse
+
+import prefeat
+from prefeat.cli.common import show
+from prefeat.store.labels import describe
+from prefeat.store.summary import as_text
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("store", help="a folder or URL")
+    parser.add_argument("--failures", action="store_true", help="list the failed records, with their reasons")
+
+
+def run(args: argparse.Namespace) -> int:
+    store = prefeat.open(args.store)
+    summary = store.info()
+    lines = [as_text(summary)]
+    for name, stage in summary["stages"].items() if args.failures else ():
+        failures = store.failures(name)
+        stage["failures"] = [{"key": key, "reason": reason} for key, reason in failures]
+        lines += [f"failed in {name}: {describe(key)}: {reason}" for key, reason in failures]
+    show(args, summary, "\n".join(lines))
+    return 0

@@ -1,0 +1,116 @@
+"""Dask clusters: our own on this machine, set up for teachers, or the user's."""
+
+from __future__ import annotations
+
+import logging
+import os
+import signal
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import dask.config
+from distributed import Client, Nanny, Scheduler, SpecCluster, WorkerPlugin
+
+from prefeat.store.errors import PrefeatError, StorageError, UsageError
+from prefeat.store.schema import check_count
+from prefeat.store.store import Store, reopen
+from prefeat.store.threads import usable_cpus
+
+TASKS_PER_WORKER = 2
+"""While one task holds the teacher, the other prepares its inputs or commits."""
+
+_TEACHER_SETTINGS = {
+    # These make the allocator return memory at once and the teacher use one thread, and leak into the caller.
+    "distributed.nanny.pre-spawn-environ": {},
+    "distributed.worker.daemon": False,  # or a teacher could start no processes
+    "distributed.scheduler.worker-ttl": None,  # a teacher may hold the interpreter for minutes
+    "distributed.scheduler.http.routes": [],
+    "distributed.worker.http.routes": [],
+    "distributed.worker.profile.enabled": False,
+    "distributed.admin.tick.limit": "1h",
+    "distributed.admin.system-monitor.interval": "1h",
+    "distributed.admin.system-monitor.gil.enabled": False,
+    "logging": {"distributed": "error"},
+}
+
+
+class _LeaveSignalsToClient(WorkerPlugin):
+    """Ctrl-C and Slurm signal every process. The client then has its workers commit, and closes them."""
+
+    def setup(self, worker: Any) -> None:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: None)  # SIG_IGN would be inherited by the teacher's children
+
+
+def visible_gpus() -> list[str]:
+    """The CUDA devices that this process may use, as CUDA_VISIBLE_DEVICES names them."""
+    import torch
+
+    count = torch.cuda.device_count()
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return [name.strip() for name in listed.split(",")][:count] if listed else list(map(str, range(count)))
+
+
+def worker_environments(workers: int | None, gpus: Sequence[str]) -> list[dict[str, str]]:
+    """One worker pinned to each GPU, or one for all CPUs. Workers split the CPUs between them."""
+    count = max(1, len(gpus)) if workers is None else check_count(workers, "workers", high=1024)
+    threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, usable_cpus() // count))
+    pins = [{"CUDA_VISIBLE_DEVICES": gpus[at % len(gpus)]} if gpus else {} for at in range(count)]
+    return [{"OMP_NUM_THREADS": threads, **pin} for pin in pins]
+
+
+@contextmanager
+def local_cluster(environments: Sequence[dict[str, str]]) -> Iterator[Client]:
+    """A worker process for each environment. Everything listens on loopback only."""
+    loopback = {"host": "127.0.0.1", "dashboard": False, "dashboard_address": "127.0.0.1:0"}
+    with dask.config.set(_TEACHER_SETTINGS), tempfile.TemporaryDirectory(prefix="prefeat-") as scratch:
+        worker = {
+            **loopback,
+            "nthreads": TASKS_PER_WORKER,
+            "memory_limit": 0,  # Dask would pause or kill a worker for the weights that it has mapped
+            "local_directory": scratch,
+            "silence_logs": logging.CRITICAL,
+            "plugins": [_LeaveSignalsToClient()],
+        }
+        specs = {at: {"cls": Nanny, "options": {**worker, "env": env}} for at, env in enumerate(environments)}
+        scheduler = {"cls": Scheduler, "options": {**loopback, "port": 0}}
+        with (
+            SpecCluster(specs, scheduler, silence_logs=logging.CRITICAL) as cluster,
+            Client(cluster, set_as_default=False) as client,
+        ):
+            yield client
+
+
+@contextmanager
+def connected(client: Client | str) -> Iterator[Client]:
+    """The user's client, which stays open, or one of our own for a scheduler's address."""
+    if isinstance(client, Client):
+        yield client
+        return
+    try:
+        own = Client(client, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise UsageError(f"cannot reach a Dask scheduler at {client}: {error}") from error
+    with own:
+        yield own
+
+
+def require_visible(client: Client, store: Store) -> None:
+    """Raise unless every worker finds this very store at its location."""
+    found = client.run(_look_for, store.catalog.storage, store.catalog.store_id, on_error="return")
+    for address, problem in found.items():
+        if problem and not isinstance(problem, OSError):  # a worker that is just leaving is no obstacle
+            raise StorageError(
+                f"the Dask worker {address} cannot see the store at {store.location} ({problem}). "
+                "Workers need prefeat installed, and the store on a shared file system at the same path"
+            )
+
+
+def _look_for(storage: Any, store_id: str) -> str | None:
+    try:
+        reopen(storage, store_id)
+    except PrefeatError as error:
+        return str(error)
+    return None
