@@ -175,7 +175,7 @@ def run(jobs: Sequence[Job], threads: int) -> None:
     """Read, check and decode the tiles into their places."""
     for wave in _groups(jobs, _WAVE_BYTES) if jobs and not _is_local(jobs[0]) else [jobs]:
         if wave and not _is_local(wave[0]):
-            held = wave[0][6][0].stage.storage.prefetch(job[:3] for job in wave)
+            held = wave[0][6][0].stage.storage.prefetch(job[:4] for job in wave)
             wave = [(held.get(job[0], job[0]), *job[1:]) for job in wave]
         if threads > 1 and sum(job[2] for job in wave) > _THREADED_TILE_BYTES * len(wave):
             share_work(_run_group, list(_groups(wave, _GROUP_BYTES)), threads)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import resource
 import threading
@@ -28,6 +29,7 @@ T = TypeVar("T")
 _MAX_LEDGERS = 1 << 16
 _MAX_INDEX_BYTES = 512 << 20
 _MAX_RESTARTS = 1000
+_MAX_LOAD_AHEAD = 64
 
 
 class Restart(Exception):
@@ -76,6 +78,8 @@ class OpenFiles:
         self._index_bytes = 0
         allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._max_open = 4096 if allowed == resource.RLIM_INFINITY else min(4096, allowed // 4)
+        if not storage.is_local:  # a file at a URL holds no descriptor, and opening it again costs a request
+            self._max_open = _MAX_INDEX_BYTES
 
     def get(self, field: FieldLayout, ledger: Ledger) -> tuple[File, ShardIndex] | None:
         found = self._open.get((field.name, ledger.shard))
@@ -88,7 +92,9 @@ class OpenFiles:
             return None
         index = self._indexes.get(key)
         if index is None or index.files != files:
-            index = ShardIndex.load(file, files, size, field, ledger.shard)
+            index = file.load_index(
+                files, lambda read: ShardIndex.load(read, files, size, field, ledger.shard)
+            )
         elif not index.describes(file):
             return None
         if index is None:
@@ -125,8 +131,10 @@ class StoredStage:
         self.store_id, self.layout, self.files, self.storage = store_id, layout, files, files.storage
         self.stage, self.name = layout.stage, layout.stage.name
         self.per = [dimensions[dim] for dim in self.stage.per]
-        self._identity = os.path.join(self.storage.location, self.name)
+        # With the store's id, since two servers may have one URL.
+        self._identity = os.path.join(self.storage.location, store_id, self.name)
         self._ledgers: OrderedDict[Shard, Ledger] = OrderedDict()
+        self._listed: dict[Shard, int] | None = None
 
     @property
     def shape(self) -> Shape:
@@ -156,6 +164,8 @@ class StoredStage:
     def committed(self) -> dict[Shard, int]:
         """The newest generation of each shard that has a commit, in order."""
         grid = [*(ceil_div(n, self.layout.records_per_shard) for n in self.shape[:1]), *self.shape[1:]] or [1]
+        if not self.storage.can_list:
+            return self._probe([*itertools.product(*map(range, grid))] if self.per else [()])
         found = {}
         for name, generation in list_commits(self.storage, self.name).items():
             shard = tuple(map(int, name.split("-")))
@@ -163,6 +173,26 @@ class StoredStage:
             if len(shard) == len(grid) and all(map(int.__lt__, shard, grid)):
                 found[shard if self.per else ()] = generation
         return dict(sorted(found.items()))
+
+    def _probe(self, shards: Sequence[Shard]) -> dict[Shard, int]:
+        newest = self.storage.map(lambda shard: self.log(shard).newest(), shards)
+        return {shard: generation for shard, generation in zip(shards, newest, strict=True) if generation}
+
+    def _load_ahead(self, shard: Shard) -> Ledger | None:
+        """At a URL one listing spares probing, and the more shards were needed, the more come along."""
+        if self._listed is None:
+            self._listed = self.committed() if self.storage.can_list else {}
+        if (generation := self._listed.get(shard)) is None:
+            return None
+
+        def load(item: tuple[Shard, int]) -> None:
+            with suppress(DamageError):  # it is for a read that needs this shard to report
+                self.load(*item)
+
+        others = (item for item in self._listed.items() if item[0] != shard and item[0] not in self._ledgers)
+        ahead = min(_MAX_LOAD_AHEAD, 4 * len(self._ledgers)) * (len(self._listed) <= _MAX_LEDGERS)
+        list(self.storage.map(load, [(shard, generation), *itertools.islice(others, ahead)]))
+        return self._ledgers.get(shard)
 
     def load(self, shard: Shard, generation: int) -> Ledger:
         """The ledger of this generation, or a newer one that is already known."""
@@ -208,7 +238,7 @@ class StoredStage:
             raise RuntimeError("a read must run inside `consistently`")
         ledger = pins.get((self._identity, shard))
         if ledger is None:
-            ledger = self._ledgers.get(shard)
+            ledger = self._ledgers.get(shard) or (None if self.storage.is_local else self._load_ahead(shard))
             if ledger is None or not ledger.done[slot] or self._aged(ledger):
                 ledger = self.latest(shard)
             pins[self._identity, shard] = ledger

@@ -8,9 +8,12 @@ import stat
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from prefeat.store.errors import DamageError, StorageError
+
+if TYPE_CHECKING:
+    from prefeat.store.shards import ShardIndex
 
 A = TypeVar("A")
 B = TypeVar("B")
@@ -40,6 +43,10 @@ class File(ABC):
     def read_into(self, buffers: Sequence[memoryview], offset: int) -> int:
         """Fill the buffers in order from `offset`. Returns the bytes read: fewer at the file's end."""
 
+    def load_index(self, files: str, load: Callable[[File], ShardIndex | None]) -> ShardIndex | None:
+        """`load` this file as that of the commit with the id `files`, from a cache if there is one."""
+        return load(self)
+
 
 class Storage(ABC):
     """The root of a store."""
@@ -49,6 +56,9 @@ class Storage(ABC):
 
     is_local: bool
     """Whether requests are so cheap that a reader may look for newer commits as it goes."""
+
+    can_list = True
+    """Plain HTTP cannot, and its folders all seem empty."""
 
     @abstractmethod
     def read(self, path: str, limit_bytes: int) -> bytes | None:
@@ -72,12 +82,16 @@ class Storage(ABC):
         except DamageError:
             return False
 
+    def uncached(self) -> Storage:
+        """The same storage, read past any cache of ours, where damage would not show."""
+        return self
+
     def map(self, function: Callable[[A], B], items: Iterable[A]) -> Iterable[B]:
         """Apply a function that mostly waits for this storage, as many at once as pays."""
         return map(function, items)
 
-    def prefetch(self, ranges: Iterable[tuple[File, int, int]]) -> Mapping[File, File]:
-        """Fetch (file, offset, size) ranges together. Returns stand-ins that serve them from memory."""
+    def prefetch(self, tiles: Iterable[tuple[File, int, int, int]]) -> Mapping[File, File]:
+        """Fetch (file, offset, size, crc) tiles together. Returns stand-ins that serve them from memory."""
         return {}
 
 

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import html
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
+from urllib.parse import unquote
 
 import numpy as np
 
@@ -156,15 +158,23 @@ def reopen(storage: Storage, store_id: str) -> Store:
     return store
 
 
+def local_folder(location: Location) -> Location | None:
+    """The folder that a path or a file:// URL names, and None for any other URL."""
+    if not is_url(location):
+        return location
+    found = re.fullmatch("file://(?:localhost(?=/))?(.*)", str(location))
+    return unquote(found[1]) if found else None
+
+
 def connect(location: Location, **remote: Any) -> Storage:
     """The storage at a path or URL. `remote` are the options of `open` that apply to URLs."""
-    if is_url(location):
+    if (folder := local_folder(location)) is None:
         from prefeat.store.remote import RemoteStorage
 
         return RemoteStorage(str(location), **remote)
     if given := [name for name, value in remote.items() if value is not None]:
         raise UsageError(f"{' and '.join(given)} only apply to a store at a URL, not to {location}")
-    return LocalStorage(location)
+    return LocalStorage(folder)
 
 
 def create(path: Location, dimensions: Mapping[str, Iterable[Label]]) -> Store:
@@ -172,11 +182,11 @@ def create(path: Location, dimensions: Mapping[str, Iterable[Label]]) -> Store:
 
     New dimensions, and labels after those that the store has, are added. Any other difference is refused.
     """
-    if is_url(path):
+    if (folder := local_folder(path)) is None:
         raise UsageError("commits need a file system: build the store in a folder, then use `prefeat copy`")
     if not isinstance(dimensions, Mapping):
         raise UsageError(f"dimensions map names to labels, like {{'case': ['a', 'b']}}, not {dimensions!r}")
-    storage = LocalStorage(path)
+    storage = LocalStorage(folder)
     names = [name for name in storage.list("") if not name.startswith(".") and name != "lost+found"]
     if names and not storage.exists("commits"):
         raise FormatError(f"{storage.location} holds other files. Give a new or empty folder for the store")
@@ -188,12 +198,21 @@ def create(path: Location, dimensions: Mapping[str, Iterable[Label]]) -> Store:
     return Store(catalog)
 
 
-def open(location: Location, *, expect: Expectation | None = None) -> Store:
+def open(
+    location: Location,
+    *,
+    expect: Expectation | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    cache_dir: Location | None = None,
+    cache_bytes: int | None = None,
+) -> Store:
     """Open a store at a path or URL.
 
     `expect` maps a stage's name to its contract's hash, or to entries that its contract must have.
+    For a URL, `storage_options` go to fsspec, and `cache_dir` keeps up to `cache_bytes` of tiles on disk.
     """
-    store = Store(Catalog(connect(location)))
+    storage = connect(location, storage_options=storage_options, cache_dir=cache_dir, cache_bytes=cache_bytes)
+    store = Store(Catalog(storage))
     if not isinstance(expect, Mapping | None):
         raise UsageError(f"expect maps stage names to contracts or their hashes, not {expect!r}")
     for name, expected in (expect or {}).items():
