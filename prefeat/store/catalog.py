@@ -9,22 +9,22 @@ from functools import cached_property
 from math import prod
 from typing import Any
 
-import orjson
-
-from prefeat.store.commits import MAX_COMMIT_BYTES, NO_COMMIT, Commit, Log, Staging, check_format, parsing
+from prefeat.store.commits import NO_COMMIT, SCHEMA_COPY, Commit, Staging, parsing
 from prefeat.store.disk import Disk
 from prefeat.store.errors import ContractError, FormatError, LabelError, UsageError
 from prefeat.store.labels import Dimension, Label, as_label, check_labels, describe, write_segment
 from prefeat.store.layout import FieldLayout, StageLayout
 from prefeat.store.metadata import schema_files
 from prefeat.store.schema import Stage, check_name, differences
+from prefeat.store.schema_log import SchemaLog
 from prefeat.store.stages import OpenFiles, StoredStage
 from prefeat.store.storage import Storage, storage_errors
 
-SCHEMA = "_schema"
 MAX_RECORDS = 1 << 28
 
 Body = dict[str, Any]
+
+_EMPTY: Body = {"dimensions": {}, "stages": [], "tables": {}}
 
 
 class Schema:
@@ -33,16 +33,21 @@ class Schema:
     def __init__(self, storage: Storage, commit: Commit) -> None:
         self.commit = commit
         self.dimensions: dict[str, Dimension] = {}
-        for name, segments in commit.body.get("dimensions", {}).items():
+        body = commit.body if commit.generation else _EMPTY
+        for name, segments in body["dimensions"].items():
             self.dimensions[name] = Dimension(storage, check_name(name, "dimension"))
             self.dimensions[name].update(segments)
         self.sizes = {name: len(dimension) for name, dimension in self.dimensions.items()}
         self.stages: dict[str, StageLayout] = {}
-        for saved in commit.body.get("stages", []):
+        for saved in body["stages"]:
             stage = Stage.from_json(saved["stage"])
             check_dimensions(stage, self.sizes)
+            if stage.name.lower() in map(str.lower, self.stages):
+                raise UsageError(f"the stage name {stage.name!r} differs from another only in letter case")
             self.stages[stage.name] = StageLayout(stage, saved["tiles"], self.sizes)
-        self.tables: Mapping[str, Any] = dict(commit.body.get("tables", {}))
+        self.tables: Mapping[str, Any] = body["tables"]
+        if [type(body[part]) for part in _EMPTY] != [dict, list, dict]:
+            raise ValueError("its parts are not of the right kinds")
         self._check_names()
 
     def _check_names(self) -> None:
@@ -84,27 +89,16 @@ class Catalog:
 
     def __init__(self, storage: Storage) -> None:
         self.storage = storage
-        self.log = Log(storage, None, SCHEMA, "0")
+        self.log = SchemaLog(storage)
         self.schema = Schema(storage, NO_COMMIT)
         self.dimensions: dict[str, Dimension] = {}
         self.stages: dict[str, StoredStage] = {}
         self._files = OpenFiles(storage)
-        self._load(self.log.newest(self._placed_generation()))
+        self._load(self.log.find())
 
     @property
     def store_id(self) -> str:
         return str(self.log.store_id)
-
-    def _placed_generation(self) -> int:
-        """What zarr.json says. If that commit were lost, an older schema could give its labels to others."""
-        try:
-            about = orjson.loads(self.storage.read("zarr.json", MAX_COMMIT_BYTES) or b"")["attributes"][
-                "prefeat"
-            ]
-            check_format(about["format"], self.storage.location)
-            return max(0, int(about["generation"]))
-        except (LookupError, TypeError, ValueError):
-            return 0
 
     def reload(self) -> None:
         self._load(self.log.newest(self.schema.commit.generation))
@@ -122,7 +116,8 @@ class Catalog:
             schema.dimensions[name] = known
         for name, layout in schema.stages.items():
             self.stages.setdefault(name, StoredStage(self.store_id, layout, self.dimensions, self._files))
-        self.schema = schema
+        if generation > self.schema.commit.generation:  # another thread may have been quicker
+            self.schema = schema
 
     def require_store(self) -> None:
         if not self.schema.commit.generation:
@@ -212,6 +207,7 @@ class Catalog:
         disk = self.disk
         with storage_errors(f"change the schema of {disk.location}"):
             offered = None
+            self._load(self.log.find())  # sees past a commit that was deleted
             while True:
                 self.reload()
                 base = self.schema.commit
@@ -219,8 +215,7 @@ class Catalog:
                     self.log.settle(disk, base)
                 if offered and self.log.read(offered.generation).files == offered.files:
                     return
-                empty = {"store": secrets.token_hex(16), "dimensions": {}, "stages": [], "tables": {}}
-                body = copy.deepcopy(dict(base.body)) or empty
+                body = copy.deepcopy(dict(base.body) or {"store": secrets.token_hex(16), **_EMPTY})
                 edit(body)
                 if body == base.body and not restore:
                     return
@@ -233,8 +228,8 @@ class Catalog:
         try:
             for path, content in files.items():
                 if not disk.holds(path, content):
-                    disk.create(staging.path(path), content)
-            staging.offer(schema.commit.body)
+                    disk.create(staging.add(path), content)
+            staging.offer(schema.commit.body, copy=SCHEMA_COPY)
         except FileNotFoundError:
             if not disk.exists(self.log.path(staging.generation)):  # else a cleaner took this generation
                 raise
@@ -282,8 +277,6 @@ class Catalog:
             if stage.name in self.schema.stages:
                 check_same_stage(self.schema.stages[stage.name].stage, stage)
                 return
-            if any(name.lower() == stage.name.lower() for name in self.schema.stages):
-                raise UsageError(f"the stage name {stage.name!r} differs from another only in letter case")
             check_dimensions(stage, self.schema.sizes)
             body["stages"].append(StageLayout.choose(stage, self.schema.sizes).to_json())
 

@@ -18,16 +18,19 @@ import orjson
 from fastcrc.crc32 import iscsi as crc32c
 
 from prefeat.store.disk import Disk
-from prefeat.store.errors import DamageError, FormatError, UsageError
-from prefeat.store.schema import check_name
+from prefeat.store.errors import DamageError, FormatError, PrefeatError, UsageError
 from prefeat.store.storage import Storage
 
 FORMAT = 1
 MAX_COMMIT_BYTES = 256 << 20
 STAGING = "commits/_staging"
+SCHEMA_COPY = "commits/_schema/copy"
 
 _COMMIT_NAME = re.compile(r"(\d{1,10}(?:-\d{1,10})*)\.([1-9]\d{0,8})", re.ASCII)
 _FILES_ID = re.compile(r"([1-9]\d{0,8})\.[0-9a-f]{32}", re.ASCII)
+_PLACED = re.compile(
+    rf"(commits/)?zarr\.json|{SCHEMA_COPY}|(?!(?i:commits)/|_)\w[\w.-]*/(zarr\.json|c(\.\d+)*)", re.ASCII
+)
 _DRAFT = ".commit"
 
 
@@ -68,18 +71,25 @@ class Commit:
     files: str
     """The id of its files, as `<generation>.<random>`. A commit that repeats another keeps that one's."""
     body: Mapping[str, Any]
+    staged: tuple[str, ...] = ()
+    """Where its staged files belong, in the order in which they are moved there."""
 
 
 NO_COMMIT = Commit(0, "", {})
 
 
-def list_commits(storage: Storage, stage: str) -> dict[str, int]:
-    """The newest generation of each shard that has one."""
-    newest: dict[str, int] = {}
+def list_generations(storage: Storage, stage: str) -> dict[str, list[int]]:
+    """The generations of each shard that has any, in no order."""
+    found: dict[str, list[int]] = {}
     for name in storage.list(f"commits/{stage}"):
         if match := _COMMIT_NAME.fullmatch(name):
-            newest[match[1]] = max(newest.get(match[1], 0), int(match[2]))
-    return newest
+            found.setdefault(match[1], []).append(int(match[2]))
+    return found
+
+
+def list_commits(storage: Storage, stage: str) -> dict[str, int]:
+    """The newest generation of each shard that has one."""
+    return {shard: max(generations) for shard, generations in list_generations(storage, stage).items()}
 
 
 class Log:
@@ -105,19 +115,36 @@ class Log:
         return known if step == 1 else self.newest(known)
 
     def read(self, generation: int) -> Commit:
-        if not generation:
-            return NO_COMMIT
-        with parsing(f"the commit {self.storage.location}/{self.path(generation)}"):
-            content = self.storage.read(self.path(generation), MAX_COMMIT_BYTES)
+        return self._read(self.path(generation), generation) if generation else NO_COMMIT
+
+    def _read(self, path: str, generation: int | None) -> Commit:
+        """The commit in a file. Without `generation`, it may be any of this log's."""
+        with parsing(f"the commit {self.storage.location}/{path}"):
+            content = self.storage.read(path, MAX_COMMIT_BYTES)
             if content is None:
                 raise ValueError("it is gone")
             body = unseal(content)
             check_format(body["format"], self.storage.location)
-            if body["commit"] != self.path(generation) or body["store"] != (self.store_id or body["store"]):
+            shard, _, number = body["commit"].rpartition(".")
+            if not _COMMIT_NAME.fullmatch(f"0.{number}") or not isinstance(body["store"], str):
+                raise ValueError("its name or its store's id is malformed")
+            ours = f"{shard}.{number}" == self.path(generation or int(number))
+            if not ours or self.store_id not in (None, body["store"]):
                 raise ValueError("it belongs to another shard or store")
-            if body["files"] and not _FILES_ID.fullmatch(body["files"]):
+            if body["files"] != "" and not _FILES_ID.fullmatch(body["files"]):
                 raise ValueError("its file id is malformed")
-            return Commit(generation, str(body["files"]), body)
+            if not all(map(_PLACED.fullmatch, body["staged"])):
+                raise ValueError("it names a file that has no place in a store")
+            return Commit(int(number), body["files"], body, tuple(body["staged"]))
+
+    def is_settled(self, commit: Commit) -> bool:
+        if not commit.files or not self.storage.list(self.staging(commit.files)):
+            return True
+        return not any(self.storage.exists(self.staged(commit.files, path)) for path in commit.staged)
+
+    def holds(self, commit: Commit, path: str, content: bytes) -> bool:
+        """Whether a commit's file has this content: in place, still staged, or just moved into place."""
+        return any(self.storage.holds(at, content) for at in (path, self.staged(commit.files, path), path))
 
     def settle(self, disk: Disk, commit: Commit) -> None:
         """Make a commit durable, and move what is left of its staged files into place.
@@ -132,27 +159,13 @@ class Log:
         if not commit.files or not disk.exists(folder):
             return
         disk.refuse_links(folder)
-        moves = {name: _placed_path(disk, folder, name) for name in disk.list(folder) if name[0] != "."}
-        for name, path in sorted(moves.items(), key=lambda move: move[1] == "zarr.json"):
+        for path in commit.staged:
             disk.ensure_folder(os.path.dirname(path))
-            try:
-                os.rename(disk.path(f"{folder}/{name}"), disk.path(path))
-            except FileNotFoundError:
-                if disk.exists(f"{folder}/{name}"):  # it is the target's folder that has gone
-                    raise
-        for target in {os.path.dirname(path) for path in moves.values()}:
+            disk.move(self.staged(commit.files, path), path)
+        # Also the moves of a settler that died before it had synced them.
+        for target in dict.fromkeys(map(os.path.dirname, commit.staged)):
             disk.sync(target)
         disk.remove_folder(folder)
-
-
-def _placed_path(disk: Disk, folder: str, name: str) -> str:
-    array, _, file = name.rpartition("+")
-    with parsing(f"the staging folder {disk.path(folder)}"):
-        if not re.fullmatch(r"zarr\.json|c(\.\d+)*", file):
-            raise UsageError(f"it holds {name!r}")
-        if array not in ("", "commits"):
-            check_name(array, "field")
-    return f"{array}/{file}" if array else file
 
 
 class Staging:
@@ -164,25 +177,36 @@ class Staging:
         self.folder = log.staging(self.files)
         disk.ensure_folder(f"commits/{log.stage}")
         disk.ensure_folder(f"{STAGING}/{log.stage}")
+        self._staged: dict[str, None] = {}
         disk.make_folder(self.folder)
-        disk.probe(self.folder)
+        try:
+            disk.probe(self.folder)
+        except BaseException:
+            self.drop()
+            raise
 
-    def path(self, placed: str) -> str:
+    def add(self, placed: str) -> str:
+        """Where to stage a file that the commit will move to `placed`."""
+        self._staged[placed] = None
         return self.log.staged(self.files, placed)
 
-    def offer(self, body: Mapping[str, Any], *, files: str | None = None) -> None:
+    def offer(
+        self, body: Mapping[str, Any], *, repeat: Commit | None = None, copy: str | None = None
+    ) -> None:
         """Create the commit if its generation is free. Only reading the log tells whether it was.
 
         The commit is linked from inside the staging folder, so it cannot appear once that is gone.
+        It names the files of `repeat` if that is given, and places a `copy` of itself if that is.
         """
         log, disk = self.log, self.disk
-        head = {"format": FORMAT, "commit": log.path(self.generation)}
-        content = seal(
-            {"store": log.store_id, **body, **head, "files": self.files if files is None else files}
-        )
+        copies = [self.add(copy)] if copy else []
+        files, staged = (repeat.files, repeat.staged) if repeat else (self.files, list(self._staged))
+        head = {"format": FORMAT, "commit": log.path(self.generation), "files": files, "staged": staged}
+        content = seal({"store": log.store_id, **body, **head})
         if len(content) > MAX_COMMIT_BYTES:
             raise UsageError(f"a commit of {len(content):,} bytes is over the limit of {MAX_COMMIT_BYTES:,}")
-        disk.create(f"{self.folder}/{_DRAFT}", content)
+        for path in [*copies, f"{self.folder}/{_DRAFT}"]:
+            disk.create(path, content)
         disk.sync(self.folder)
         disk.sync(os.path.dirname(self.folder))
         with suppress(FileExistsError):  # a retried NFS request reports its own success like this
@@ -190,7 +214,7 @@ class Staging:
 
     def drop(self) -> None:
         """Delete the folder, unless it was committed. If that cannot be told, it is left for a cleaner."""
-        with suppress(OSError, DamageError):
+        with suppress(OSError, PrefeatError):
             with suppress(FileNotFoundError):
                 os.unlink(self.disk.path(f"{self.folder}/{_DRAFT}"))
             taken = self.disk.exists(self.log.path(self.generation))
@@ -198,12 +222,12 @@ class Staging:
                 self.disk.remove_folder(self.folder)
 
 
-def list_staging(disk: Disk, store_id: str, stage: str) -> Iterator[tuple[Log, int, str]]:
+def list_staging(storage: Storage, store_id: str, stage: str) -> Iterator[tuple[Log, int, str]]:
     """The log, generation and file id of each staging folder of a stage."""
-    for name in disk.list(f"{STAGING}/{stage}"):
+    for name in storage.list(f"{STAGING}/{stage}"):
         shard, _, files = name.partition(".")
         if (match := _FILES_ID.fullmatch(files)) and _COMMIT_NAME.fullmatch(f"{shard}.1"):
-            yield Log(disk, store_id, stage, shard), int(match[1]), files
+            yield Log(storage, store_id, stage, shard), int(match[1]), files
 
 
 def settle_stage(disk: Disk, store_id: str, stage: str) -> None:
@@ -213,31 +237,3 @@ def settle_stage(disk: Disk, store_id: str, stage: str) -> None:
             with suppress(DamageError):  # verify reports it, and it must not stop work on other shards
                 if (commit := log.read(log.newest(generation))).files == files:
                     log.settle(disk, commit)
-
-
-def clean_stage(disk: Disk, store_id: str, stage: str) -> int:
-    """Delete staging that no commit names, after making sure that none ever will. Returns the count."""
-    removed = 0
-    for log, generation, files in list_staging(disk, store_id, stage):
-        if not disk.exists(log.path(generation)) and log.newest() == generation - 1:
-            _repeat(disk, log, generation - 1)
-        newest = log.read(log.newest())
-        log.settle(disk, newest)
-        if newest.generation >= generation and files != newest.files and disk.exists(log.staging(files)):
-            disk.remove_folder(log.staging(files))
-            removed += 1
-    return removed
-
-
-def _repeat(disk: Disk, log: Log, generation: int) -> None:
-    """Take the next generation, so that a paused writer cannot commit files that are about to be deleted."""
-    commit = log.read(generation)
-    log.settle(disk, commit)
-    staging = Staging(disk, log, generation + 1)
-    try:
-        staging.offer(commit.body, files=commit.files)
-    except FileNotFoundError:
-        if not disk.exists(log.path(generation + 1)):  # else another cleaner was quicker, and took ours
-            raise
-    finally:
-        staging.drop()

@@ -9,9 +9,12 @@ import shutil
 import stat
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from prefeat.store.errors import DamageError, StorageError
 from prefeat.store.storage import LocalStorage
+
+TEMPORARY = ".new-"
 
 _UNSUPPORTED = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EXDEV, errno.EMLINK, errno.EINVAL)
 
@@ -58,8 +61,9 @@ class Disk(LocalStorage):
                 os.chmod(target, root.st_mode & mask)
 
     def make_folder(self, folder: str) -> None:
-        """Make one folder, not yet synced, in a parent that exists."""
-        os.mkdir(self.path(folder))
+        """Make one folder if it is absent, not yet synced, in a parent that exists."""
+        with suppress(FileExistsError):  # its maker may have died before sharing it
+            os.mkdir(self.path(folder))
         self._share(self.path(folder), 0o2777)
 
     def refuse_links(self, folder: str) -> None:
@@ -76,14 +80,18 @@ class Disk(LocalStorage):
         if folder:
             self.refuse_links(folder)
             self.ensure_folder(os.path.dirname(folder))
-            with suppress(FileExistsError):
-                self.make_folder(folder)
+            self.make_folder(folder)
             self.sync(os.path.dirname(folder))
         else:
-            os.makedirs(self.location, exist_ok=True)
-            with suppress(PermissionError):  # a parent that we may enter but not read
-                self.sync("..")
+            self._make_root()
         self._ready.add(folder)
+
+    def _make_root(self) -> None:
+        new_parents = sum(not parent.exists() for parent in Path(self.location).parents)
+        os.makedirs(self.location, exist_ok=True)
+        for depth in range(1, new_parents + 2):
+            with suppress(PermissionError):  # a parent that we may enter but not read
+                self.sync("../" * depth)
 
     def create(self, path: str, content: bytes = b"", *, sync: bool = True) -> None:
         with opened(self.path(path), os.O_WRONLY | os.O_CREAT | os.O_EXCL) as descriptor:
@@ -92,14 +100,35 @@ class Disk(LocalStorage):
             if sync:
                 os.fsync(descriptor)
 
-    def replace(self, path: str, content: bytes) -> None:
-        """Put a whole file in place. For files whose name fixes their content."""
+    def move(self, source: str, target: str) -> None:
+        """Rename, unless that has happened: by another process, or by an NFS request that was retried."""
+        try:
+            os.rename(self.path(source), self.path(target))
+        except FileNotFoundError:
+            if self.exists(source):  # it is the target's folder that has gone
+                raise
+
+    def place(self, path: str, content: bytes) -> None:
+        """Make a whole file durable in its place, unless it is. For files whose name fixes their content."""
         folder = os.path.dirname(path)
         self.ensure_folder(folder)
-        temporary = f"{folder}/.{secrets.token_hex(16)}"
-        self.create(temporary, content)
-        os.rename(self.path(temporary), self.path(path))
+        if not self.holds(path, content):
+            temporary = f"{folder}/{TEMPORARY}{secrets.token_hex(16)}"
+            try:
+                self.create(temporary, content)
+                self.move(temporary, path)
+            finally:
+                self.remove_file(temporary)
+            if not self.holds(path, content):
+                raise StorageError(
+                    f"{self.path(path)} was lost as it was written, perhaps to a cleaner. Run again"
+                )
         self.sync(folder)
+
+    def remove_file(self, path: str) -> None:
+        self.refuse_links(os.path.dirname(path))
+        with suppress(FileNotFoundError):
+            os.unlink(self.path(path))
 
     def remove_folder(self, folder: str) -> None:
         self.refuse_links(folder)
@@ -109,12 +138,12 @@ class Disk(LocalStorage):
         """Refuse storage on which commits would not be atomic, before a teacher spends time on it."""
         if self._probed:
             return
-        first, second, third = (self.path(f"{folder}/.probe{number}") for number in range(3))
-        self.create(f"{folder}/.probe0", sync=False)
+        first, second, third = (f"{folder}/.probe{number}" for number in range(3))
+        self.create(first, sync=False)
         try:
             with suppress(FileExistsError):
-                os.link(first, second)
-            os.rename(second, third)
+                os.link(self.path(first), self.path(second))
+            self.move(second, third)
         except OSError as error:
             if error.errno not in _UNSUPPORTED:
                 raise
@@ -122,6 +151,6 @@ class Disk(LocalStorage):
                 f"{self.location} is on storage without hard links and renames ({error.strerror}), so "
                 "commits would not be atomic. Build on a local or shared file system, then use `prefeat copy`"
             ) from error
-        os.unlink(first)
-        os.unlink(third)
+        self.remove_file(first)
+        self.remove_file(third)
         self._probed = True

@@ -79,7 +79,8 @@ class Encoder:
             try:
                 return file.append(_encode(layout, piece, part))
             except OSError as error:
-                self.error = error
+                if not file.dropped:
+                    self.error = error
                 raise
 
         return self._queue.submit(write, part.nbytes)

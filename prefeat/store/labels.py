@@ -8,13 +8,14 @@ import operator
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import orjson
 
 from prefeat.store.commits import parsing
 from prefeat.store.disk import Disk
-from prefeat.store.errors import UsageError
+from prefeat.store.errors import DamageError, UsageError
 from prefeat.store.schema import check_count
 from prefeat.store.storage import Storage
 
@@ -23,12 +24,23 @@ Key = dict[str, Label]
 
 MAX_LABELS = 1 << 26
 MAX_LIST_BYTES = (2 << 30) - (1 << 20)
+LISTS = "commits/_lists"
 
 
-def list_path(digest: str) -> str:
+def list_paths(digest: str) -> tuple[str, str]:
+    """A list is kept twice, since no record can be found without its labels."""
     if not re.fullmatch("[0-9a-f]{64}", digest):
         raise ValueError(f"{digest!r} is not a SHA-256")
-    return f"commits/_lists/{digest}"
+    return f"{LISTS}/{digest}", f"{LISTS}/{digest}.copy"
+
+
+def sound_list(storage: Storage, path: str, digest: str) -> bytes | None:
+    """The bytes of one copy of a list, or None if it is gone or damaged."""
+    with suppress(DamageError):
+        content = storage.read(path, MAX_LIST_BYTES)
+        if content is not None and hashlib.sha256(content).hexdigest() == digest:
+            return content
+    return None
 
 
 def write_list(disk: Disk, values: Sequence[Any]) -> str:
@@ -40,16 +52,16 @@ def write_list(disk: Disk, values: Sequence[Any]) -> str:
     if len(content) > MAX_LIST_BYTES:
         raise UsageError(f"a list of {len(content):,} bytes is over the limit of {MAX_LIST_BYTES:,}")
     digest = hashlib.sha256(content).hexdigest()
-    if not disk.holds(list_path(digest), content):
-        disk.replace(list_path(digest), content)
+    for path in list_paths(digest):
+        disk.place(path, content)
     return digest
 
 
 def read_list(storage: Storage, digest: str, count: int) -> list[Any]:
-    with parsing(f"{storage.location}/commits/_lists/{digest}"):
-        content = storage.read(list_path(digest), MAX_LIST_BYTES)
-        if content is None or hashlib.sha256(content).hexdigest() != digest:
-            raise ValueError("it is gone, or its checksum is wrong")
+    with parsing(f"{storage.location}/{LISTS}/{digest}"):
+        content = next(filter(None, (sound_list(storage, path, digest) for path in list_paths(digest))), None)
+        if content is None:
+            raise ValueError("both copies are gone, or their checksums are wrong")
         values = orjson.loads(content)
         if not isinstance(values, list) or len(values) != count:
             raise ValueError(f"it is not a list of {count} values")
@@ -114,11 +126,20 @@ class Dimension:
     def update(self, segments: Sequence[Mapping[str, Any]]) -> None:
         size = sum(check_count(segment["count"], "a count of labels") for segment in segments)
         check_count(size, f"the number of labels of {self.name!r}", 0, MAX_LABELS)
+        for segment in segments:
+            if "list" in segment:
+                list_paths(segment["list"])
+            else:
+                check_count(segment["start"], "a first label", -(1 << 63), (1 << 63) - segment["count"])
         if size >= self._size:  # a slower thread may bring an older schema
             self._segments, self._size = segments, size
 
     def __len__(self) -> int:
         return self._size
+
+    def lists(self) -> list[tuple[str, int]]:
+        """The digest and length of each stored list of labels."""
+        return [(segment["list"], segment["count"]) for segment in self._segments if "list" in segment]
 
     def _segment(self, segment: Mapping[str, Any]) -> Sequence[Label]:
         if "list" in segment:
@@ -146,5 +167,10 @@ class Dimension:
         if isinstance(labels, range):
             return label - labels.start if isinstance(label, int) and label in labels else None
         if len(self._positions) < len(labels):
-            self._positions = dict(zip(labels, range(len(labels)), strict=True))
+            positions = dict(zip(labels, range(len(labels)), strict=True))
+            if len(positions) < len(labels):
+                raise DamageError(
+                    f"the list of labels of {self.name!r} in {self._storage.location} repeats one"
+                )
+            self._positions = positions
         return self._positions.get(label)

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from math import prod
-from typing import Any
+from typing import Any, TypeVar
 
 from prefeat.store.dtypes import ENCODED, stored_dtype
 from prefeat.store.errors import UsageError
 from prefeat.store.schema import Field, Stage, check_count
 from prefeat.store.tiles import Shape, ceil_div, choose_tile, strides, tile_grid
+
+T = TypeVar("T")
 
 Shard = tuple[int, ...]
 """The run's number along the first `per` dimension, then the positions along the others."""
@@ -93,7 +95,7 @@ class FieldLayout:
         """The slot of a cell number, or of each in an array."""
         return cell // self.slot_step % self.records_per_shard
 
-    def positions(self, key: Sequence[int], inner: Sequence[int]) -> list[int]:
+    def positions(self, key: Sequence[T], inner: Sequence[T]) -> list[T]:
         """Interleave a record's positions with those of the other dimensions."""
         rest, of_key = iter(inner), dict(zip(self.per_axes, key, strict=True))
         return [of_key[axis] if axis in of_key else next(rest) for axis in range(len(self.field.dims))]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import dataclasses
 import enum
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -58,7 +59,7 @@ class Ledger:
     def __init__(self, layout: StageLayout, shard: Shard, commit: Commit, body: Mapping[str, Any]) -> None:
         count = layout.records_per_shard
         self.layout, self.shard = layout, shard
-        self.commit = Commit(commit.generation, commit.files, {})
+        self.commit = dataclasses.replace(commit, body={})
         self.checked_at = 0.0
         self.status = _unpack(body.get("status"), "u1", count)
         self.done = (self.status == Status.DONE).tobytes()
@@ -88,8 +89,10 @@ class Ledger:
             field = self.layout.fields[name]
             if cells and not 0 <= min(cells) <= max(cells) < field.tiles_per_file // field.tiles_per_cell:
                 raise ValueError(f"a skipped cell of {name!r} is out of range")
-        for name in self.layout.fields if self.commit.files else ():
-            check_count(self.file_bytes[name], "a file's size", high=1 << 60)
+        if self.file_bytes.keys() != (self.layout.fields.keys() if self.commit.files else set()):
+            raise ValueError("it does not give the size of each of its files")
+        for size in self.file_bytes.values():
+            check_count(size, "a file's size", high=1 << 60)
 
     def to_json(self) -> dict[str, Any]:
         """Arrays are little-endian and in base64, or null if they are all zeros."""

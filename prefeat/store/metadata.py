@@ -24,6 +24,11 @@ _CRC = {"name": "crc32c"}
 
 Json = dict[str, Any]
 
+STATUS_FLAGS: Json = {
+    "flag_values": list(map(int, Status)),
+    "flag_meanings": " ".join(status.name.lower() for status in Status),
+}
+
 
 def _array(
     axes: Mapping[str, int], chunk: Sequence[int], dtype: str, codecs: Sequence[Json], **attributes: Any
@@ -73,9 +78,8 @@ def _field(layout: FieldLayout, stage: str, sizes: Mapping[str, int]) -> Json:
 def _stage_arrays(layout: StageLayout, sizes: Mapping[str, int]) -> dict[str, Json]:
     stage = layout.stage
     arrays = {name: _field(field, stage.name, sizes) for name, field in layout.fields.items()}
-    flags = {"flag_values": list(map(int, Status)), "flag_meanings": " ".join(s.name.lower() for s in Status)}
     per = {dim: sizes[dim] for dim in stage.per}
-    arrays[layout.status_name] = _array(per, layout.record_shape(), "uint8", [_BYTES, _CRC], **flags)
+    arrays[layout.status_name] = _array(per, layout.record_shape(), "uint8", [_BYTES, _CRC], **STATUS_FLAGS)
     for lengths in layout.lengths.values():
         axes = {dim: sizes[dim] for dim in lengths.dims}
         arrays[lengths.name] = _array(axes, layout.record_shape(lengths.inner_shape), "int64", [_BYTES, _CRC])

@@ -77,8 +77,18 @@ class Spool:
 
     def __init__(self, disk: Disk, stage: StoredStage, base: Ledger) -> None:
         self.staging = Staging(disk, stage.log(base.shard), base.commit.generation + 1)
-        paths = {name: self.staging.path(x.path(base.shard)) for name, x in stage.layout.fields.items()}
-        self.files = {name: StagedFile(disk, path) for name, path in paths.items()}
+        self.files: dict[str, StagedFile] = {}
+        try:
+            for name, layout in stage.layout.fields.items():
+                self.files[name] = StagedFile(disk, self.staging.add(layout.path(base.shard)))
+        except BaseException:
+            self.drop()
+            raise
+
+    def drop(self) -> None:
+        for file in self.files.values():
+            file.dropped = True
+        self.staging.drop()
 
     def can_become(self, generation: int, changes: Sequence[Change]) -> bool:
         """Whether it holds these changes' tiles and nothing else, and was named for this generation."""
@@ -108,7 +118,7 @@ class Rewrite:
         """
         known = 0
         while True:
-            base = self._stage.latest(self._shard, known)
+            base = self._newest(known)
             self._stage.log(self._shard).settle(self._disk, base.commit)
             first = {change.slot: change for change in reversed(self._changes) if change.applies_to(base)}
             if not first:
@@ -116,13 +126,26 @@ class Rewrite:
             self.attempt(base, list(first.values()), spool, in_place=in_place)
             known, in_place = base.commit.generation + 1, False
 
+    def _newest(self, known: int) -> Ledger:
+        """Looking for the next commit stops at a deleted one, so files of unknown origin need a listing."""
+        stage, shard = self._stage, self._shard
+        base = stage.latest(shard, known)
+        field = next(iter(stage.layout.fields.values()))
+        if (
+            any(base.done)
+            or not self._disk.exists(field.path(shard))
+            or (base.commit.files and stage.open(field, base))
+        ):
+            return base
+        return stage.latest(shard, stage.committed().get(shard, 0))
+
     def attempt(
         self, base: Ledger, changes: Sequence[Change], spool: Spool | None = None, *, in_place: bool = False
     ) -> None:
-        """Offer the generation after `base`. When this returns, that generation exists, if not as ours."""
+        """Offer the generation after `base`. When this returns, it or a later one exists, if not as ours."""
 
         def offer() -> None:
-            if self._disk.exists(taken):
+            if self._disk.exists(taken) or self._superseded(base):
                 return
             usable = in_place and spool and spool.can_become(base.commit.generation + 1, changes)
             target = spool if spool and usable else Spool(self._disk, self._stage, base)
@@ -130,7 +153,7 @@ class Rewrite:
                 self._fill(target, base, changes, spool)
             finally:
                 if target is not spool:
-                    target.staging.drop()
+                    target.drop()
 
         taken = self._stage.log(self._shard).path(base.commit.generation + 1)
         try:
@@ -139,6 +162,9 @@ class Rewrite:
             ours_gone = spool and not self._disk.exists(spool.staging.folder)
             if ours_gone or not self._disk.exists(taken):
                 raise staging_gone(error) from error
+
+    def _superseded(self, base: Ledger) -> bool:
+        return self._stage.load(self._shard, 0).commit.generation > base.commit.generation
 
     def _fill(self, target: Spool, base: Ledger, changes: Sequence[Change], spool: Spool | None) -> None:
         staging, ledger = target.staging, base.copy()
@@ -156,7 +182,7 @@ class Rewrite:
         for change in changes:
             change.apply(ledger, staging.generation)
         for path, content in ledger_files(ledger).items():
-            self._disk.create(staging.path(path), content)
+            self._disk.create(staging.add(path), content)
         staging.offer(ledger.to_json())
 
     def _copy_own(self, source: StagedFile, tile: Tile, target: StagedFile) -> Tile:

@@ -117,6 +117,8 @@ class StagedFile(File):
         self._lock = threading.Lock()
         self._buffer = bytearray()
         self._written = 0
+        self.dropped = False
+        """Whether it was deleted on purpose, so that a late write to it fails no record."""
 
     @property
     def size(self) -> int:

@@ -140,7 +140,8 @@ class Writer:
         with self._lock:
             draft = self._drafts.get(shard) or self._open_draft(shard)
             draft.open_records += 1
-        seen = self.stored.load(shard, draft.base.commit.generation)
+        # An older ledger would make a record that was dropped before this one began look like a lost race.
+        seen = self.stored.latest(shard, draft.base.commit.generation)
         replace = replace and seen.fingerprint(slot) != fingerprint
         return Record(self, draft, positions, Change(slot, seen, Status.DONE, replace, fingerprint))
 
@@ -216,7 +217,7 @@ class Writer:
                 self._commit_changes(draft, changes, in_place=alone)
         finally:
             if last:
-                draft.spool.staging.drop()
+                draft.spool.drop()
 
     def _commit_changes(self, draft: Draft, changes: Sequence[Change], *, in_place: bool) -> None:
         errors = [change.write_error() for change in changes]
