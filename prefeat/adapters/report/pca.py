@@ -1,0 +1,146 @@
+"""Pictures of patch tokens, coloured by their first three principal components."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from math import prod
+
+import numpy as np
+
+from prefeat.adapters.report.grid import Grid, channel_axis, fit, is_named, picture_axes, token_axis, unit
+from prefeat.store.dtypes import Array
+from prefeat.store.labels import Label
+from prefeat.store.views import StoredField
+
+MAX_PICTURE_ITEMS = 1 << 22
+MIN_FIT = 0.02
+_COLUMNS, _ROWS, _FRAMES, _RECORDS_TRIED = 8, 4, 4, 3
+
+
+@dataclass(frozen=True)
+class Shot:
+    """One frame of one record."""
+
+    key: Mapping[str, int]
+    frame: int | None
+
+
+@dataclass(frozen=True)
+class Sheet:
+    grid: Grid
+    shots: Sequence[Shot]
+    rows: Mapping[str, Sequence[Array | None]]
+    """By title, a float [height, width, 3] in [0, 1] for each shot, or None for an absent cell."""
+    fixed: Sequence[str]
+    """The labels and positions that all pictures share."""
+
+
+def draw(
+    field: StoredField, grids: Sequence[Grid], keys: Array, labels: Mapping[str, Sequence[Label]]
+) -> Sheet | None:
+    """Some records of `keys` in columns and some blocks in rows, or None if no grid fits the values."""
+    per, inner = field.stage.stage.per, field.layout.inner
+    records = [dict(zip(per, key, strict=True)) for key in keys[_spaced(len(keys), _COLUMNS)].tolist()]
+    last = {dim: len(labels[dim]) - 1 for dim in inner}
+    varied = max(
+        inner, key=lambda dim: (is_named(dim, "block", "layer"), is_named(dim, "step")), default=None
+    )
+    places = [{**last, varied: at} for at in _spaced(len(labels[varied]), _ROWS)] if varied else [last]
+    if (grid := _best(field, grids, [key | at for key in records[:_RECORDS_TRIED] for at in places])) is None:
+        return None
+    count = grid.frames * prod(field.layout.sizes[list(field.axes).index(a)] for a in _frame_axes(field)[:1])
+    frames = _spaced(count, _FRAMES)
+    shots = [
+        Shot(key, at if count > 1 else None) for key in records[: _COLUMNS // len(frames)] for at in frames
+    ]
+    rows = {
+        f"{varied} {labels[varied][place[varied]]}" if varied else "": _colours(
+            [_patches(field, grid, {**shot.key, **place}, shot.frame or 0) for shot in shots]
+        )
+        for place in places
+    }
+    fixed = [f"{dim} {labels[dim][at]}" for dim, at in last.items() if dim != varied]
+    return Sheet(grid, shots, rows, fixed + [f"{axis} 0" for axis in _frame_axes(field)[1:]])
+
+
+def _spaced(count: int, most: int) -> list[int]:
+    return [round(at) for at in np.linspace(0, count - 1, min(count, most))]
+
+
+def _frame_axes(field: StoredField) -> list[str]:
+    """The axes that are neither space nor channels. Pictures vary along the first."""
+    declared = field.layout.field
+    used = {*(picture_axes(declared) or ()), token_axis(declared), channel_axis(declared)}
+    return sorted(
+        (axis for axis in field.axes if axis not in used), key=lambda axis: not is_named(axis, "frame")
+    )
+
+
+def _best(field: StoredField, grids: Sequence[Grid], cells: Sequence[Mapping[str, int]]) -> Grid | None:
+    if not grids[0].guessed:
+        return grids[0]
+
+    def score(grid: Grid) -> float:
+        found = (_patches(field, grid, cell, 0) for cell in cells)
+        fits = [fit(patches[None]) for patches in found if patches is not None]
+        return float(np.mean(fits)) if fits else 0
+
+    scores = list(map(score, grids))
+    return grids[int(np.argmax(scores))] if max(scores) >= MIN_FIT else None
+
+
+def _patches(field: StoredField, grid: Grid, cell: Mapping[str, int], frame: int) -> Array | None:
+    """float32 [height, width, channel] of one frame, with every n-th channel if all would be too many."""
+    declared, area = field.layout.field, grid.height * grid.width
+    sizes, channel = dict(zip(field.axes, declared.sizes, strict=True)), str(channel_axis(declared))
+    outer, inner = divmod(frame, grid.frames)
+    slices = {
+        axis: slice(at, at + 1) for axis, at in zip(_frame_axes(field), _then_zeros(outer), strict=False)
+    }
+    slices[channel] = slice(
+        None, None, max(1, min(sizes[channel] // 3, area * sizes[channel] // MAX_PICTURE_ITEMS))
+    )
+    if token := token_axis(declared):
+        slices[token] = slice(grid.leading + inner * area, grid.leading + (inner + 1) * area)
+    view = field.at_positions([cell[dim] for dim in field.dims], slices)
+    if not view.present():
+        return None
+    order = [list(sizes).index(axis) for axis in (*(picture_axes(declared) or [str(token)]), channel)]
+    values = np.moveaxis(view.numpy(), order, range(len(order))).reshape(grid.height, grid.width, -1)
+    wide = np.nan_to_num(values.astype(np.float64), nan=0, posinf=0, neginf=0)
+    return (
+        (wide / (np.abs(wide).max() or 1)).astype(np.float32)
+        if token
+        else wide.clip(-1e18, 1e18).astype("f4")
+    )
+
+
+def _then_zeros(first: int) -> Iterator[int]:
+    yield first
+    while True:
+        yield 0
+
+
+def _colours(pictures: Sequence[Array | None]) -> list[Array | None]:
+    """All pictures share their components, so one colour means one thing."""
+    shown = [picture for picture in pictures if picture is not None]
+    if not shown:
+        return list(pictures)
+    tokens = np.concatenate(shown).reshape(-1, shown[0].shape[-1])
+    tokens = unit(tokens) if tokens.shape[1] > 32 else tokens / (np.abs(tokens).max() or 1)
+    scores = _components(tokens - tokens.mean(axis=0))
+    low, high = np.quantile(scores, [0.02, 0.98], axis=0)
+    colours = ((scores - low) / np.where(high > low, high - low, 1)).clip(0, 1)
+    coloured = iter(colours.reshape(len(shown), *shown[0].shape[:2], 3))
+    return [None if picture is None else next(coloured) for picture in pictures]
+
+
+def _components(tokens: Array) -> Array:
+    """[token, 3]: the scores on the leading components, by subspace iteration, which needs no covariance."""
+    basis = np.random.default_rng(0).standard_normal((tokens.shape[1], 12), np.float32)
+    for _ in range(8):
+        basis = np.linalg.qr(tokens.T @ (tokens @ basis))[0]
+    scores = tokens @ basis
+    scores = scores @ np.linalg.eigh(scores.T @ scores)[1][:, :-4:-1]
+    return np.asarray(scores * np.where((scores**3).sum(axis=0) < 0, -1, 1))
