@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import logging
 import os
-import signal
+import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from importlib.machinery import ModuleSpec
 from typing import Any
 
 import dask.config
-from distributed import Client, Nanny, Scheduler, SpecCluster, WorkerPlugin
+from distributed import Client, Nanny, Scheduler, SpecCluster
 
 from prefeat.store.errors import PrefeatError, StorageError, UsageError
-from prefeat.store.schema import check_count
 from prefeat.store.store import Store, reopen
-from prefeat.store.threads import usable_cpus
 
 TASKS_PER_WORKER = 2
 """While one task holds the teacher, the other prepares its inputs or commits."""
@@ -36,43 +35,38 @@ _TEACHER_SETTINGS = {
 }
 
 
-class _LeaveSignalsToClient(WorkerPlugin):
-    """Ctrl-C and Slurm signal every process. The client then has its workers commit, and closes them."""
+@contextmanager
+def _caller_untouched() -> Iterator[None]:
+    """Keep workers from running the caller's script again, and Dask from leaving its hash seed behind.
 
-    def setup(self, worker: Any) -> None:
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda *_: None)  # SIG_IGN would be inherited by the teacher's children
-
-
-def visible_gpus() -> list[str]:
-    """The CUDA devices that this process may use, as CUDA_VISIBLE_DEVICES names them."""
-    import torch
-
-    count = torch.cuda.device_count()
-    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return [name.strip() for name in listed.split(",")][:count] if listed else list(map(str, range(count)))
-
-
-def worker_environments(workers: int | None, gpus: Sequence[str]) -> list[dict[str, str]]:
-    """One worker pinned to each GPU, or one for all CPUs. Workers split the CPUs between them."""
-    count = max(1, len(gpus)) if workers is None else check_count(workers, "workers", high=1024)
-    threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, usable_cpus() // count))
-    pins = [{"CUDA_VISIBLE_DEVICES": gpus[at % len(gpus)]} if gpus else {} for at in range(count)]
-    return [{"OMP_NUM_THREADS": threads, **pin} for pin in pins]
+    What the script defines reaches the workers by value, so it needs no `if __name__ == "__main__"`.
+    """
+    main = sys.modules["__main__"]
+    spec, seed = getattr(main, "__spec__", None), os.environ.get("PYTHONHASHSEED")
+    main.__spec__ = ModuleSpec("__main__", None)
+    try:
+        yield
+    finally:
+        main.__spec__ = spec
+        os.environ.pop("PYTHONHASHSEED", None)
+        os.environ.update({} if seed is None else {"PYTHONHASHSEED": seed})
 
 
 @contextmanager
 def local_cluster(environments: Sequence[dict[str, str]]) -> Iterator[Client]:
     """A worker process for each environment. Everything listens on loopback only."""
     loopback = {"host": "127.0.0.1", "dashboard": False, "dashboard_address": "127.0.0.1:0"}
-    with dask.config.set(_TEACHER_SETTINGS), tempfile.TemporaryDirectory(prefix="prefeat-") as scratch:
+    with (
+        _caller_untouched(),
+        dask.config.set(_TEACHER_SETTINGS),
+        tempfile.TemporaryDirectory(prefix="prefeat-") as scratch,
+    ):
         worker = {
             **loopback,
             "nthreads": TASKS_PER_WORKER,
             "memory_limit": 0,  # Dask would pause or kill a worker for the weights that it has mapped
             "local_directory": scratch,
             "silence_logs": logging.CRITICAL,
-            "plugins": [_LeaveSignalsToClient()],
         }
         specs = {at: {"cls": Nanny, "options": {**worker, "env": env}} for at, env in enumerate(environments)}
         scheduler = {"cls": Scheduler, "options": {**loopback, "port": 0}}
@@ -97,9 +91,11 @@ def connected(client: Client | str) -> Iterator[Client]:
         yield own
 
 
-def require_visible(client: Client, store: Store) -> None:
+def require_visible(client: Client, store: Store, workers: list[str] | None = None) -> None:
     """Raise unless every worker finds this very store at its location."""
-    found = client.run(_look_for, store.catalog.storage, store.catalog.store_id, on_error="return")
+    found = client.run(
+        _look_for, store.catalog.storage, store.catalog.store_id, workers=workers, on_error="return"
+    )
     for address, problem in found.items():
         if problem and not isinstance(problem, OSError):  # a worker that is just leaving is no obstacle
             raise StorageError(

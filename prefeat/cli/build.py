@@ -1,0 +1,45 @@
+"""prefeat build"""
+
+from __future__ import annotations
+
+import argparse
+import re
+
+from prefeat.cli.common import add_scheduler, show
+from prefeat.cli.teachers import add_teacher_arguments, chosen_inputs, chosen_teacher
+from prefeat.processing.build import BuildReport, build
+from prefeat.processing.trial import Estimate, dry_run
+
+
+def _part(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"(\d+)/(\d+)", text)
+    if not match or int(match[1]) >= int(match[2]):
+        raise argparse.ArgumentTypeError(f"expected I/N with I from 0 to N-1, such as 0/4, not {text!r}")
+    return int(match[1]), int(match[2])
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("inputs", help="a folder, a CSV, TSV, JSONL or Parquet table, or a file of prompts")
+    parser.add_argument("store", help="a folder, which is created if need be")
+    parser.add_argument("--refresh", action="store_true", help="replace records whose input has changed")
+    parser.add_argument(
+        "--dry-run", action="store_true", help="try a few records, and estimate size and time"
+    )
+    parser.add_argument(
+        "--workers", type=int, metavar="N", help="default: one per GPU, or one; 0: no cluster"
+    )
+    parser.add_argument("--part", type=_part, metavar="I/N", help="build share I of N, counting from 0")
+    add_scheduler(parser)
+    add_teacher_arguments(parser, required=True)
+
+
+def run(args: argparse.Namespace) -> int:
+    job = (args.store, chosen_teacher(args), chosen_inputs(args))
+    options = {"workers": args.workers, "device": args.device, "refresh": args.refresh}
+    result: BuildReport | Estimate
+    if args.dry_run:
+        result = dry_run(*job, **options)
+    else:
+        result = build(*job, client=args.scheduler, part=args.part, **options)
+    show(args, result.to_json(), str(result))
+    return 0 if result.ok else 1

@@ -1,0 +1,42 @@
+"""Which teacher suits a model and its inputs."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from prefeat.processing.inputs import load_rows
+from prefeat.processing.models.base import ModelTeacher
+from prefeat.processing.models.checkpoint import Checkpoint
+from prefeat.processing.models.image import ImageTeacher
+from prefeat.processing.models.text import TextTeacher
+from prefeat.processing.models.video import VideoTeacher
+from prefeat.store.errors import InputError, UsageError
+
+_MEDIA: dict[str, type[ModelTeacher]] = {"video": VideoTeacher, "image": ImageTeacher}
+
+
+def teacher_class(
+    model: str, inputs: Any, *, kind: str | None = None, revision: str | None = None
+) -> type[ModelTeacher]:
+    """`kind` is "video", "image" or "text". Without it, the model and the files' endings tell."""
+    if kind is None and not _sees_pixels(Checkpoint(model, revision=revision)):
+        kind = "text"
+    return (_MEDIA | {"text": TextTeacher})[kind or _media_kind(inputs)]
+
+
+def _sees_pixels(checkpoint: Checkpoint) -> bool:
+    names = ("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json")
+    return any(map(checkpoint.settings, names)) or "vocab_size" not in checkpoint.config
+
+
+def _media_kind(inputs: Any) -> str:
+    suffixes = [suffix for teacher in _MEDIA.values() for suffix in teacher.suffixes]
+    rows = load_rows(inputs, columns=("media",), suffixes=suffixes, check_files=False)
+    found = {os.path.splitext(name)[1].lower() for name in rows.table()[rows.roles["media"]]}
+    kinds = [kind for kind, teacher in _MEDIA.items() if (found - {".gif"}) & set(teacher.suffixes)]
+    if not kinds:
+        raise InputError(f"the endings {sorted(found)} do not tell videos from images: give --kind")
+    if len(kinds) > 1:
+        raise UsageError("the inputs hold both videos and images: choose with --kind video or --kind image")
+    return kinds[0]

@@ -1,0 +1,168 @@
+"""What a build has to do: the records that its inputs name, and which of them are left or stale."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from prefeat.processing.graphs import run_tasks
+from prefeat.processing.inputs import Rows, load_rows
+from prefeat.processing.teacher import Row, Teacher
+from prefeat.store.catalog import Catalog, check_same_stage
+from prefeat.store.dtypes import Array
+from prefeat.store.errors import UsageError
+from prefeat.store.fingerprints import fingerprint
+from prefeat.store.labels import Key, Label, check_labels
+from prefeat.store.ledger import FINGERPRINT_BYTES, UNBOUND, Status
+from prefeat.store.pending import stale_error
+from prefeat.store.schema import Stage
+from prefeat.store.store import Location, Store, connect, create
+
+_HASHED_ROWS = 256
+
+
+class Item(NamedTuple):
+    """One record to make."""
+
+    positions: tuple[int, ...]
+    row: Row
+    replace: bool = False
+
+
+def row_fingerprint(row: Row, columns: Sequence[str]) -> bytes:
+    return fingerprint({name: row[name] for name in columns}) if columns else UNBOUND
+
+
+class Plan:
+    """Records are numbered row by row, and within a row by the `per` dimensions that the inputs lack.
+
+    Nothing is written until `declare` is called.
+    """
+
+    def __init__(self, target: Store | Location, teacher: Teacher, inputs: Any) -> None:
+        if not isinstance(teacher, Teacher) or not isinstance(getattr(teacher, "stage", None), Stage):
+            raise UsageError(
+                f"a teacher is an instance of a prefeat.Teacher that has a `stage`, not {teacher!r}"
+            )
+        self.teacher, self.stage = teacher, teacher.stage
+        self.catalog = target.catalog if isinstance(target, Store) else Catalog(connect(target))
+        self.catalog.reload()
+        self.location = self.catalog.disk.location
+        if stored := self.catalog.stages.get(self.stage.name):
+            check_same_stage(stored.stage, self.stage)
+        self.rows = self._load(inputs)
+        self.given = {name: check_labels(name, labels) for name, labels in teacher.dimensions.items()}
+        self.columns = (
+            {dim: self._as_stored(dim, v) for dim, v in self.rows.keys.items()} if self.rows else {}
+        )
+        self.crossed = {dim: self._known(dim) for dim in self.stage.per if dim not in self.columns}
+        self._combinations = list(itertools.product(*self.crossed.values()))
+        self.count = (len(self.rows) if self.rows else 1) * len(self._combinations)
+        self.positions = self._locate()
+
+    def _load(self, inputs: Any) -> Rows | None:
+        teacher = self.teacher
+        if inputs is None and teacher.columns:
+            raise UsageError(f"the teacher reads the columns {list(teacher.columns)}, so it needs inputs")
+        if inputs is None:
+            return None
+        per, suffixes = self.stage.per, teacher.suffixes
+        return load_rows(inputs, per=per, columns=teacher.columns, files=teacher.files, suffixes=suffixes)
+
+    def _known(self, dim: str) -> Sequence[Label]:
+        if dim not in self.given and dim not in self.catalog.dimensions:
+            raise UsageError(f"nothing gives the labels of {dim!r}: list them in the teacher's `dimensions`")
+        return self.given[dim] if dim in self.given else self.catalog.dimensions[dim].labels
+
+    def _as_stored(self, dim: str, labels: list[Any]) -> list[Any]:
+        """A CSV spells as "7" what a JSONL or the store has as 7."""
+        known = self._known(dim) if dim in self.given or dim in self.catalog.dimensions else ()
+        if not known or type(known[0]) is type(labels[0]):
+            return labels
+        if isinstance(known[0], str):
+            return list(map(str, labels))
+        for label in labels:
+            if not (label.removeprefix("-").isdecimal() and str(int(label)) == label):
+                raise UsageError(
+                    f"the labels of {dim!r} are ints such as {known[0]}, and the inputs have {label!r}"
+                )
+        return list(map(int, labels))
+
+    def labels(self, dim: str) -> Sequence[Label]:
+        """The labels of a dimension that this build uses."""
+        return list(dict.fromkeys(self.columns[dim])) if dim in self.columns else self._known(dim)
+
+    def _locate(self) -> Array:
+        """int64 [record, per dimension], with -1 for a label that the store lacks."""
+        grid = np.zeros(
+            (len(self.rows) if self.rows else 1, len(self._combinations), len(self.stage.per)), np.int64
+        )
+        crossed = dict(zip(self.crossed, zip(*self._combinations, strict=True), strict=False))
+        for place, dim in enumerate(self.stage.per):
+            labels, dimension = (self.columns | crossed).get(dim, ()), self.catalog.dimensions.get(dim)
+            found = map(dimension.find, labels) if dimension else [None] * len(labels)
+            positions = np.array([-1 if at is None else at for at in found], np.int64)
+            grid[..., place] = positions[:, None] if dim in self.columns else positions
+        return grid.reshape(self.count, len(self.stage.per))
+
+    def declare(self) -> Store:
+        """Create the store or add to it, so that it has the stage and a place for every record."""
+        new: dict[str, Sequence[Label]] = {
+            dim: [] for dim in self.columns if dim not in self.catalog.dimensions
+        }
+        create(self.location, new | self.given)
+        for dim in self.columns:
+            self.catalog.append(dim, self.labels(dim))
+        store = Store(self.catalog)
+        store.writer(self.stage).close()
+        if (self.positions < 0).any():
+            self.positions = self._locate()
+        return store
+
+    def keep_table(self, store: Store) -> None:
+        if self.rows:
+            store.keep_table(self.stage.name, self.rows.table() | self.columns)
+
+    def key(self, number: int) -> Key:
+        row, combination = divmod(number, len(self._combinations))
+        key = {dim: labels[row] for dim, labels in self.columns.items()}
+        key |= zip(self.crossed, self._combinations[combination], strict=True)
+        return {dim: key[dim] for dim in self.stage.per}
+
+    def row(self, number: int) -> Row:
+        values = self.rows.take([number // len(self._combinations)])[0] if self.rows else {}
+        return values | self.key(number)
+
+    def _stored(self, numbers: Array, name: str, inner: tuple[int, ...] = ()) -> Array:
+        """What the ledgers say of these records, and zeros for those that the store has no place for."""
+        found = np.zeros((len(numbers), *inner), np.uint8)
+        if stored := self.catalog.stages.get(self.stage.name):
+            placed = (self.positions[numbers] >= 0).all(axis=1)
+            whole = stored.gather(lambda ledger: getattr(ledger, name), np.uint8, inner)
+            found[placed] = whole[tuple(self.positions[numbers[placed]].T)]
+        return found
+
+    def status(self, numbers: Array) -> Array:
+        return self._stored(numbers, "status")
+
+    def stale(self, numbers: Array, *, allowed: bool, progress: bool = False) -> Array:
+        """Those of the records that were made from another input. Raises if there are any, unless allowed."""
+        done = numbers[self.status(numbers) == Status.DONE]
+        if not len(done) or not self.teacher.columns:
+            return np.zeros(0, np.int64)
+        stored = self._stored(done, "inputs", (FINGERPRINT_BYTES,))
+
+        def differing(start: int) -> list[int]:
+            run = slice(start, start + _HASHED_ROWS)
+            pairs = zip(done[run].tolist(), map(bytes, stored[run]), strict=True)
+            return [n for n, was in pairs if row_fingerprint(self.row(n), self.teacher.columns) != was]
+
+        starts, title = range(0, len(done), _HASHED_ROWS), "checking inputs" if progress else None
+        found = run_tasks(differing, starts, store=Store(self.catalog), progress=title, total=len(starts))
+        stale = sorted(itertools.chain(*found))
+        if stale and not allowed:
+            raise stale_error(self.stage.name, [self.key(number) for number in stale[:10]], len(stale))
+        return np.array(stale, np.int64)
