@@ -1,5 +1,6 @@
 """A real S3 server on loopback, and a proxy that counts its requests and adds latency and faults."""
 
+import functools
 import os
 import shutil
 import socket
@@ -32,6 +33,7 @@ def options(port):
     return {"endpoint_url": f"http://127.0.0.1:{port}", "key": KEY, "secret": SECRET}
 
 
+@functools.cache
 def client(port):
     import s3fs
 
@@ -155,7 +157,7 @@ class _Relay(socketserver.StreamRequestHandler):
         fault = self.server.fault(request)
         if fault == "drop":
             raise EOFError
-        if isinstance(fault, int) or fault == "swallow":
+        if type(fault) is int or fault == "swallow":
             status = 200 if fault == "swallow" else fault
             self.wfile.write(b'HTTP/1.1 %d Fault\r\nETag: "0"\r\nContent-Length: 0\r\n\r\n' % status)
             return

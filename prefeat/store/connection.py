@@ -25,7 +25,7 @@ TRIES = 9
 FIRST_WAIT_S = 0.1
 
 # A password may hold a slash, as AWS's secrets do. Digits between a colon and a slash are a port.
-_USER = re.compile(r"(?<=://)(?:[^/:\[]*:(?!\d+/|//).*|[^/]*)@")
+_USER = re.compile(r"(?<=://)(?:[^/:?#\[]*:(?!\d+[/?#]|:).*|[^/?#]*)@")
 _QUERY = re.compile(r"[?#].*", re.DOTALL)
 _URL_IN_TEXT = re.compile(r"://[^\s'\"]*")
 _NOT_SECRET = ("endpoint_url", "region_name", "signature_version", "addressing_style", "mode")
