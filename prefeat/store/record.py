@@ -20,7 +20,7 @@ from prefeat.store.labels import Key, describe
 from prefeat.store.layout import FieldLayout
 from prefeat.store.ledger import Status
 from prefeat.store.rewrite import Change
-from prefeat.store.schema import plain_json
+from prefeat.store.schema import Stage, plain_json
 from prefeat.store.tiles import Shape
 
 if TYPE_CHECKING:
@@ -43,6 +43,10 @@ class Record:
     @property
     def key(self) -> Key:
         return self._writer.stored.key(self._positions)
+
+    @property
+    def stage(self) -> Stage:
+        return self._layout.stage
 
     @property
     def raw_bytes(self) -> int:

@@ -11,6 +11,9 @@ LATENT = ("frame", "channel", "row", "column")
 HIDDEN = ("token", "width")
 PREFEATURE = ("prefeature_token", "prefeature_width")
 CROSS = ("text_token", "head", "head_width")
+TEXT = ("head", "text_token", "head_width")
+CONTEXT = ("context_token", "context_width")
+FEATS = ("row", "width")
 
 
 def named(what: str, names: Sequence[str], shape: Sequence[int | Ragged]) -> dict[str, int | Ragged]:

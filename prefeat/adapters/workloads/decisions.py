@@ -1,0 +1,93 @@
+"""A frozen language model's features, each example with the decisions that a small head is to make on it."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from prefeat.adapters.workloads.axes import FEATS, named
+from prefeat.store.errors import RefusedError
+from prefeat.store.labels import describe
+from prefeat.store.record import Record
+from prefeat.store.schema import Field, Ragged, Stage, plain_json
+
+_LARGEST = float(np.finfo(np.float32).max)
+_EXAMPLE_KEYS = ("id", "source", "n_prompt", "n_canvas", "decisions")
+_DECISION_KEYS = ("qid", "type", "slot", "spans", "alias", "prior")
+
+
+def decision_stage(*, contract: Mapping[str, Any], width: int, max_rows: int = 4096) -> Stage:
+    """One record for each example, in a store whose dimension `case` has the examples' ids, in order."""
+    feats = Field("case", named("feats", FEATS, (Ragged(max_rows), width)), "float16", round=True)
+    fields = {"feats": feats, "example": Field("case", dtype="json")}
+    return Stage("decisions", per="case", fields=fields, contract=contract)
+
+
+def put_example(record: Record, example: Mapping[str, Any], feats: Any) -> None:
+    """Check and put an example, and its [row, width] features, which are rounded to fp16."""
+    try:
+        plain = json.loads(json.dumps(example, default=plain_json))
+        problem = example_problem(plain, len(feats))
+    except (TypeError, ValueError) as error:
+        problem = f"it is not JSON with a matrix of features ({error})"
+    if not problem and plain["id"] != record.key["case"]:
+        problem = f"its id is {plain['id']!r}"
+    if problem:
+        raise RefusedError(f"refused the example at {describe(record.key)}: {problem}")
+    record.put("feats", feats)
+    record.put("example", plain)
+
+
+def example_problem(example: Any, rows: int) -> str | None:
+    """What is wrong with an example, given as JSON values, whose features have this many rows."""
+    if problem := _lacking(example, _EXAMPLE_KEYS):
+        return problem
+    prompt, canvas = example["n_prompt"], example["n_canvas"]
+    if not _integers([prompt, canvas]) or min(prompt, canvas) < 0 or prompt + canvas != rows:
+        return f"its features have {rows} rows, but n_prompt is {prompt!r} and n_canvas is {canvas!r}"
+    if type(example["decisions"]) is not list:
+        return "its decisions are not a list"
+    for place, decision in enumerate(example["decisions"]):
+        if problem := _lacking(decision, _DECISION_KEYS):
+            return f"decision {place}: {problem}"
+        if problem := _decision_problem(decision, prompt, rows):
+            return f"question {decision['qid']!r}: {problem}"
+    return None
+
+
+def _lacking(value: Any, keys: tuple[str, ...]) -> str | None:
+    absent = [key for key in keys if type(value) is not dict or key not in value]
+    return f"it lacks {absent}" if absent else None
+
+
+def _decision_problem(decision: dict[str, Any], prompt: int, rows: int) -> str | None:
+    slot, spans, gold = decision["slot"], decision["spans"], decision.get("gold")
+    if type(slot) is not int or not prompt <= slot < rows:
+        return f"the slot {slot!r} is not in the canvas, rows [{prompt}, {rows})"
+    if type(decision["type"]) is not str or type(spans) is not list or not _integers(decision["alias"]):
+        return "expected a name as its type, a list of spans, and a list of integers as its alias"
+    for span in spans:
+        if not _integers(span) or len(span) != 2 or not 0 <= span[0] < span[1] <= prompt:
+            return f"the span {span!r} is empty or not inside the prompt, rows [0, {prompt})"
+    if not _numbers(decision["prior"], len(spans), -_LARGEST, _LARGEST, -np.inf):
+        return (
+            f"expected a log-prior for each of {len(spans)} spans, found the prior {decision['prior']!r:.80}"
+        )
+    if gold is not None and not _numbers(gold, len(spans), 0, 1):
+        return f"expected a probability for each of {len(spans)} spans, found the gold {gold!r:.80}"
+    return None
+
+
+def _integers(values: Any) -> bool:
+    return type(values) is list and all(type(value) is int for value in values)
+
+
+def _numbers(values: Any, count: int, low: float, high: float, also: float | None = None) -> bool:
+    return (
+        type(values) is list
+        and len(values) == count
+        and all(type(x) in (int, float) and (low <= x <= high or x == also) for x in values)
+    )
