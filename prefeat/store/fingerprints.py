@@ -34,6 +34,11 @@ def _signature(status: os.stat_result) -> str:
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
 
 
+def file_version(status: os.stat_result) -> tuple[str, bool]:
+    """Text that changes with a file, and whether the file is old enough for that to be certain."""
+    return _signature(status), time.time_ns() - status.st_ctime_ns > _SETTLED_NS
+
+
 def _line(signature: str, digest: str) -> str:
     """Checks itself, since appends to a shared file can tear."""
     return f"{signature} {digest} {hashlib.sha256((signature + digest).encode()).hexdigest()[:8]}\n"

@@ -1,0 +1,117 @@
+"""Taking in safetensors, .npy and HDF5 files, bit for bit. The source is only ever read."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from prefeat.adapters.containers import HDF5_SUFFIXES
+from prefeat.adapters.export import ABOUT
+from prefeat.adapters.importing.exports import plan_export
+from prefeat.adapters.importing.folder import Folder, Options
+from prefeat.adapters.importing.general import plan_patterns
+from prefeat.adapters.importing.hdf5 import list_datasets, plan_hdf5
+from prefeat.adapters.importing.layouts import plan_decisions, plan_predictor, plan_trajectories
+from prefeat.adapters.importing.plan import ImportReport, Plan
+from prefeat.adapters.importing.rollouts import plan_rollouts
+from prefeat.adapters.importing.sources import File, list_tensors
+from prefeat.adapters.importing.write import write_plan
+from prefeat.store.errors import InputError, UsageError
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+__all__ = ["LAYOUTS", "ImportReport", "import_files"]
+
+LAYOUTS: Mapping[str, tuple[Callable[[Folder, Options], Plan], Sequence[str]]] = {
+    "rollouts": (plan_rollouts, ["tensors", "counts"]),
+    "trajectories": (plan_trajectories, ["cases", "counts"]),
+    "decisions": (plan_decisions, []),
+    "predictor": (plan_predictor, ["counts"]),
+}
+"""Each layout's planner, and the options that it takes beside `allow_nonfinite`."""
+
+_PATTERN_OPTIONS = ["pattern", "tensors", "per", "counts", "stage", "drop_batch_axis", "allow_missing"]
+
+
+def import_files(
+    source: str | os.PathLike[str],
+    store: str | os.PathLike[str],
+    *,
+    layout: str | None = None,
+    pattern: str | Sequence[str] = (),
+    tensors: str | Sequence[str] = (),
+    per: str | Sequence[str] = (),
+    counts: Mapping[str, int] | None = None,
+    stage: str | None = None,
+    cases: str | os.PathLike[str] | None = None,
+    labels: str | None = None,
+    drop_batch_axis: bool = False,
+    allow_missing: bool = False,
+    allow_nonfinite: bool = False,
+    refresh: bool = False,
+    client: Client | str | None = None,
+) -> ImportReport:
+    """Import a folder, by `layout` or by `pattern`, or an HDF5 file, or an export. Run it again to resume.
+
+    What cannot be imported is named in the report, and the rest is imported: look at its `ok`. A record whose
+    source has changed since an earlier import is reported too, or replaced if `refresh`.
+    """
+    lists = ([value] if isinstance(value, str) else list(value) for value in (pattern, tensors, per))
+    paths, names, dims = lists
+    flags = {
+        "drop_batch_axis": drop_batch_axis,
+        "allow_missing": allow_missing,
+        "allow_nonfinite": allow_nonfinite,
+    }
+    options = Options(paths, names, dims, dict(counts or {}), stage, cases, labels, **flags)
+    root, report = Path(source).expanduser().absolute(), ImportReport()
+    if Path(store).expanduser().resolve().is_relative_to(root.resolve()):
+        raise UsageError(
+            f"the store {store} would lie in the source, which an import never changes. Put it beside"
+        )
+    plan = (
+        _plan_folder(root, layout, options, report)
+        if root.is_dir()
+        else _plan_file(root, layout, options, report)
+    )
+    if plan.stages:
+        write_plan(plan, store, report, refresh=refresh, client=client)
+    else:
+        report.problems.append(f"{root} has no record that can be imported")
+    return report
+
+
+def _allow(options: Options, allowed: Sequence[str], what: str) -> None:
+    if unused := [name for name, value in vars(options).items() if value and name not in allowed]:
+        raise UsageError(f"the option {unused[0]!r} does not apply to {what}")
+
+
+def _plan_folder(root: Path, layout: str | None, options: Options, report: ImportReport) -> Plan:
+    if layout not in LAYOUTS and (layout or not options.pattern):
+        raise UsageError(f"say how {root} is laid out: give --pattern, or a --layout of {', '.join(LAYOUTS)}")
+    planner, allowed = LAYOUTS[layout] if layout else (plan_patterns, _PATTERN_OPTIONS)
+    _allow(options, [*allowed, "allow_nonfinite"], f"the layout {layout}" if layout else "a pattern")
+    return planner(Folder(root, report), options)
+
+
+def _plan_file(path: Path, layout: str | None, options: Options, report: ImportReport) -> Plan:
+    file, suffix = File.at(str(path)), path.suffix.lower()
+    if layout or options.pattern:
+        raise UsageError(f"a layout or a pattern describes a folder, and {path} is a file")
+    if suffix in HDF5_SUFFIXES:
+        datasets = list_datasets(file, report)
+        if ABOUT not in datasets:
+            _allow(options, ["per", "stage", "labels", "allow_nonfinite"], "an HDF5 file")
+            return plan_hdf5(file, datasets, options, report)
+        _allow(options, [], "an export")
+        return plan_export(file, datasets)
+    if suffix != ".safetensors" or ABOUT not in (tensors := list_tensors(file.path)):
+        raise InputError(
+            f"{path} is neither HDF5 nor an export of prefeat's. For other safetensors or .npy files, give their "
+            "folder and a --pattern. Pickles, such as .pt files, are never read"
+        )
+    _allow(options, [], "an export")
+    return plan_export(file, tensors)

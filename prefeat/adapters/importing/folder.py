@@ -1,0 +1,119 @@
+"""A folder that is being imported: its files, the headers of their tensors, and the lines of its manifests."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from prefeat.adapters.importing.patterns import Pattern
+from prefeat.adapters.importing.plan import ImportReport
+from prefeat.adapters.importing.sources import File, Span, list_tensors, reading
+from prefeat.processing.tables import BOM, is_unicode, read_path
+from prefeat.store.errors import InputError
+from prefeat.store.threads import default_threads
+
+_LEFTOVER = re.compile(r"\.tmp\.[0-9]+$")
+_FILES_PER_TASK = 256
+
+Tensors = dict[str, Span] | InputError
+"""A file's tensors, or why it has none."""
+
+
+@dataclass(frozen=True)
+class Options:
+    """What `import_files` was told about its source."""
+
+    pattern: Sequence[str] = ()
+    tensors: Sequence[str] = ()
+    per: Sequence[str] = ()
+    counts: Mapping[str, int] = field(default_factory=dict)
+    stage: str | None = None
+    cases: str | os.PathLike[str] | None = None
+    labels: str | None = None
+    drop_batch_axis: bool = False
+    allow_missing: bool = False
+    allow_nonfinite: bool = False
+
+
+class Folder:
+    """Files are known by their paths from the root, with forward slashes. Hidden ones are passed over."""
+
+    def __init__(self, root: Path, report: ImportReport) -> None:
+        self.root, self.report = root, report
+        self.files: dict[str, None] = {}
+        for name in read_path(root, known=(), bare="file", suffixes=()).columns["file"]:
+            if _LEFTOVER.search(name):
+                report.notes.append(f"{name} is left over from a write that never ended")
+            elif not is_unicode(name):
+                report.problems.append(f"the name of {name!a} is not UTF-8")
+            else:
+                self.files[name] = None
+
+    def path(self, name: str) -> str:
+        return f"{self.root}/{name}"
+
+    def matching(self, pattern: Pattern) -> dict[str, dict[str, Any]]:
+        """The labels in the name of each file that fits the pattern."""
+        return {name: labels for name in self.files if (labels := pattern.match(name)) is not None}
+
+    def require(self, pattern: Pattern) -> dict[str, dict[str, Any]]:
+        if not (found := self.matching(pattern)):
+            some = ", ".join(list(self.files)[:3])
+            raise InputError(
+                f"no file of {self.root} is named like {pattern.text}. It has files such as {some}"
+            )
+        return found
+
+    def find(self, written: str) -> str | None:
+        """The file that a manifest names, perhaps by where the folder once lay. Never one outside the folder."""
+        return next((name for name in endings(written) if name in self.files), None)
+
+    def scan(self, names: Sequence[str]) -> Iterator[tuple[str, Tensors]]:
+        """Each file's tensors, in the order given."""
+        runs = (names[start : start + _FILES_PER_TASK] for start in range(0, len(names), _FILES_PER_TASK))
+        pool = ThreadPoolExecutor(default_threads(), "prefeat-scan")
+        try:
+            for found in pool.map(lambda run: [(name, self._tensors(name)) for name in run], runs):
+                yield from found
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def _tensors(self, name: str) -> Tensors:
+        try:
+            return list_tensors(self.path(name))
+        except InputError as error:
+            return InputError(str(error))  # without the traceback, which would hold the file's frames
+
+    def lines(self, name: str) -> Iterator[tuple[str, dict[str, Any]]]:
+        """The place and the object of each line of a manifest. A torn one is reported, and the rest go on."""
+        path = File.at(self.path(name)).path
+        with reading(path), open(path, encoding="utf-8", errors="surrogateescape") as file:
+            for number, line in enumerate(file, 1):
+                if not (text := line.removeprefix(BOM).strip()):
+                    continue
+                where = f"{name}, line {number}"
+                if not is_unicode(text) or "\0" in text:
+                    self.report.problems.append(f"{where} is torn, or not UTF-8: {text[:60]!a}")
+                elif isinstance(row := _parse(text), dict):
+                    yield where, row
+                else:
+                    self.report.problems.append(f"{where} is torn, or not one JSON object: {text[:60]!r}")
+
+
+def _parse(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (RecursionError, ValueError):
+        return None
+
+
+def endings(written: str) -> list[str]:
+    """A path with none, one and more of its leading folders taken off."""
+    parts = [part for part in re.split(r"[/\\]", written) if part not in ("", ".")]
+    return ["/".join(parts[start:]) for start in range(len(parts))]

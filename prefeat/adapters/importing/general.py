@@ -1,0 +1,110 @@
+"""Any folder of safetensors or .npy files, by a pattern for their paths and one for their tensors' names."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from prefeat.adapters.importing.collect import Collector, Hint, make_plan
+from prefeat.adapters.importing.folder import Folder, Options
+from prefeat.adapters.importing.patterns import FIELD, Pattern, as_labels
+from prefeat.adapters.importing.plan import Plan
+from prefeat.adapters.importing.sources import Source
+from prefeat.store.errors import InputError, UsageError
+
+Found = tuple[str, dict[str, Any], Source | InputError]
+"""A field's name, a cell's labels, and its tensor or the fault of the file that should hold it."""
+
+_UNNAMED = "features"
+
+
+def find_cells(
+    folder: Folder, files: Mapping[str, Mapping[str, Any]], patterns: Sequence[Pattern], unmatched: list[str]
+) -> Iterator[Found]:
+    """The tensors of these files, which come with their paths' labels, each by the first pattern that fits.
+
+    A line for those that fit none goes to `unmatched`.
+    """
+    others: dict[str, str] = {}
+    for file, tensors in folder.scan(list(files)):
+        if isinstance(tensors, InputError):
+            yield "", dict(files[file]), tensors
+            continue
+        for name, source in sorted(tensors.items()):
+            if (cell := _match(name, files[file], patterns)) is None:
+                others.setdefault(name, file)
+            else:
+                yield *cell, source
+    unmatched += [f"the tensor {name!r} of {file} has no place in the store" for name, file in others.items()]
+
+
+def _match(
+    name: str, path: Mapping[str, Any], patterns: Sequence[Pattern]
+) -> tuple[str, dict[str, Any]] | None:
+    for pattern in patterns:
+        if (labels := pattern.match(name) if name else {}) is None:
+            continue
+        if all(path.get(dim, label) == label for dim, label in labels.items()):
+            labels = {**path, **labels}
+            return str(labels.pop(FIELD, _UNNAMED if pattern.kinds or not name else name)), labels
+    return None
+
+
+def collect(collector: Collector, cells: Iterator[Found]) -> None:
+    for name, labels, source in cells:
+        if isinstance(source, InputError):
+            collector.spoil(labels, source)
+        else:
+            collector.add(name, labels, source)
+
+
+def plan_patterns(folder: Folder, options: Options) -> Plan:
+    paths = [Pattern(text.removeprefix("./")) for text in options.pattern]
+    tensors = [Pattern(text) for text in options.tensors]
+    kinds = {name: kind for pattern in (*paths, *tensors) for name, kind in pattern.kinds.items()}
+    per = list(options.per) or [name for name in kinds if name != FIELD][:1]
+    if not per or FIELD in per or not set(per) <= set(kinds):
+        raise UsageError(
+            f"records need a dimension in a pattern, such as {{case}}: {per} is not among {list(kinds)}"
+        )
+    files = {name: labels for pattern in reversed(paths) for name, labels in folder.require(pattern).items()}
+    for name in files:
+        if not name.lower().endswith((".safetensors", ".npy")):
+            raise InputError(
+                f"{name} is no .safetensors or .npy file. Pickles, such as .pt files, are never read"
+            )
+    any_name = Pattern(
+        "{any.name}" if FIELD in kinds else "{field}"
+    )  # a path that names the field has the say
+    cells = list(find_cells(folder, files, tensors or [any_name], folder.report.notes))
+    hint = Hint(ragged=None, optional=lambda _: options.allow_missing)
+    collector = Collector(
+        options.stage or "imported", per, otherwise=hint, drop_batch_axis=options.drop_batch_axis
+    )
+    collect(collector, _keyed(folder, _typed(cells, kinds), per))
+    return make_plan("pattern", [collector], options, folder.report)
+
+
+def _typed(cells: Sequence[Found], kinds: Mapping[str, str]) -> Iterator[Found]:
+    """The cells with their labels in the patterns' order, and as ints where a dimension's all are."""
+    labels = {
+        dim: as_labels(at[dim] for _, at, _ in cells if dim in at)
+        for dim, kind in kinds.items()
+        if kind != "s"
+    }
+    for name, at, source in cells:
+        dims = (dim for dim in kinds if dim in at and dim != FIELD)
+        yield name, {dim: labels[dim][at[dim]] if dim in labels else at[dim] for dim in dims}, source
+
+
+def _keyed(folder: Folder, cells: Iterator[Found], per: Sequence[str]) -> Iterator[Found]:
+    for name, labels, source in cells:
+        if all(dim in labels for dim in per):
+            yield name, labels, source
+        elif isinstance(source, InputError):
+            folder.report.problems.append(str(source))
+        else:
+            raise UsageError(
+                f"the tensor {name!r} has the labels {list(labels)}, and a record needs {list(per)}. "
+                "Import it apart, with another --stage"
+            )

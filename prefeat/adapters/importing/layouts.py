@@ -1,0 +1,149 @@
+"""The hand-written layouts of trajectories, predictor samples and decision features."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from prefeat.adapters.importing.collect import Collector, Hint, make_plan
+from prefeat.adapters.importing.folder import Folder, Options, Tensors
+from prefeat.adapters.importing.general import collect, find_cells
+from prefeat.adapters.importing.patterns import Pattern
+from prefeat.adapters.importing.plan import Plan
+from prefeat.adapters.importing.sources import Json
+from prefeat.adapters.workloads.axes import CROSS, FEATS, HIDDEN, LATENT, PREFEATURE
+from prefeat.adapters.workloads.cases import read_cases
+from prefeat.adapters.workloads.decisions import example_problem
+from prefeat.processing.tables import is_unicode
+from prefeat.store.errors import InputError
+from prefeat.store.labels import Label
+
+
+def _gather(
+    collector: Collector, folder: Folder, files: Mapping[str, Any], tensors: str, fields: Mapping[str, str]
+) -> None:
+    """Collect the tensors that `fields` renames. The others become fields of their own names."""
+    cells = find_cells(folder, files, [Pattern(tensors)], folder.report.problems)
+    collect(collector, ((fields.get(name, name), labels, source) for name, labels, source in cells))
+
+
+def plan_trajectories(folder: Folder, options: Options) -> Plan:
+    files = folder.require(Pattern("steps/case_{case:d}/chunk_{chunk:d}.safetensors"))
+    cases = {case["case_id"]: case for case in read_cases(options.cases or _only_case_list(folder))}
+    hints = {
+        "hidden": Hint(HIDDEN, dtype="bfloat16"),
+        "flow": Hint(LATENT, dtype="bfloat16"),
+        "timestep": Hint(["frame"]),
+    }
+    collector = Collector("trajectory", ["case"], hints, drop_batch_axis=True)
+    for name in hints:
+        collector.expect(name, ["chunk", "step"])
+    for case_id, case in cases.items():
+        collector.add("source", {"case": case_id}, Json.of(case))
+    for labels in files.values():
+        if labels["case"] not in cases:
+            collector.spoil(labels, "it has files, but the case list has no such case")
+    _gather(collector, folder, files, "step_{step:d}_{field}", {"final_hidden": "hidden"})
+    return make_plan("trajectories", [collector], options, folder.report, counted=["chunk"])
+
+
+def _only_case_list(folder: Folder) -> str:
+    if len(lists := list(folder.matching(Pattern("{name}.jsonl")))) != 1:
+        raise InputError(
+            f"expected one JSONL file of cases in {folder.root}, found {lists}. Name it with --cases"
+        )
+    return folder.path(lists[0])
+
+
+def plan_predictor(folder: Folder, options: Options) -> Plan:
+    def files(name: str) -> dict[str, dict[str, Any]]:
+        apart = folder.matching(Pattern(f"prompt_{{prompt:d}}/chunk0_context/{name}"))
+        return folder.matching(Pattern(f"prompt_{{prompt:d}}/{name}")) | apart
+
+    def in_first_chunk(at: Mapping[str, Any]) -> bool:
+        return bool(at["chunk"] == 0)
+
+    def in_last_chunk(at: Mapping[str, Any]) -> bool:
+        return bool(at["chunk"] == options.counts.get("chunk", max(collector.seen["chunk"]) + 1) - 1)
+
+    steps = {
+        "noisy_latent": Hint(LATENT, optional=in_first_chunk),
+        "timestep": Hint(["frame"], optional=in_first_chunk),
+        "hidden": Hint(HIDDEN, optional=lambda at: at["chunk"] == at["step"] == 0),
+        "flow": Hint(LATENT, optional=in_first_chunk),
+    }
+    hints = steps | {"prefeature": Hint(PREFEATURE, optional=in_last_chunk)}
+    hints |= dict.fromkeys(["cross_k", "cross_v"], Hint(CROSS))
+    extra = Hint(optional=lambda _: True)
+    collector = Collector("predictor", ["prompt"], hints, otherwise=extra, drop_batch_axis=True)
+    inner = dict.fromkeys(steps, ("chunk", "step")) | {"prefeature": ("chunk", "block")}
+    for name in hints:
+        collector.expect(name, inner.get(name, ["block"]))
+    folder.require(Pattern("prompt_{prompt:d}/trajectory.safetensors"))
+    for name, tensors, fields in [
+        ("trajectory.safetensors", "chunk_{chunk:d}_step_{step:d}_{field}", {"final_hidden": "hidden"}),
+        ("clean_prefeatures/block_{block:d}.safetensors", "chunk_{chunk:d}", {"features": "prefeature"}),
+        ("cross_attention.safetensors", "block_{block:d}_{field}", {"k": "cross_k", "v": "cross_v"}),
+    ]:
+        _gather(collector, folder, files(name), tensors, fields)
+    return make_plan("predictor", [collector], options, folder.report, counted=["chunk", "step"])
+
+
+def plan_decisions(folder: Folder, options: Options) -> Plan:
+    folder.require(Pattern("manifest.jsonl"))
+    lines = _last_lines(folder)
+    collector = Collector("decisions", ["case"], {"feats": Hint(FEATS, ragged=[0])})
+    claims = Counter(file for _, file, _ in lines.values())
+    tensors = dict(folder.scan([file for file in claims if file in folder.files]))
+    for case, (where, file, example) in lines.items():
+        problem = (
+            f"another line names {file} too" if claims[file] > 1 else _fault(file, tensors.get(file), example)
+        )
+        if problem or not isinstance(found := tensors.pop(file), dict):
+            collector.spoil({"case": case}, f"{where}: {problem}")
+            continue
+        collector.add("feats", {"case": case}, found.pop("feats"))
+        collector.add("example", {"case": case}, example)
+        folder.report.problems += [
+            f"the tensor {name!r} of {file} has no place in the store" for name in found
+        ]
+    unnamed = (name for name in folder.files if name.endswith(".safetensors") and name not in claims)
+    folder.report.problems += [f"no line that counts names {name}" for name in unnamed]
+    return make_plan("decisions", [collector], options, folder.report, known={"case": list(lines)})
+
+
+def _fault(file: str, tensors: Tensors | None, example: Json) -> str | None:
+    if not isinstance(tensors, dict):
+        return str(tensors or f"the folder has no file {file!r}")
+    if "feats" not in tensors or len(tensors["feats"].shape) != 2:
+        return (
+            f"expected a matrix 'feats' in {file}, found { {name: x.shape for name, x in tensors.items()} }"
+        )
+    return example_problem(example.value(), tensors["feats"].shape[0])
+
+
+def _last_lines(folder: Folder) -> dict[Label, tuple[str, str, Json]]:
+    """The place, file and example of the last line of each id, in the order of those lines."""
+    lines: dict[Label, tuple[str, str, Json]] = {}
+    for where, row in folder.lines("manifest.jsonl"):
+        case, written = row.get("id"), row.pop("path", None)
+        if not _is_label(case) or not isinstance(written, str):
+            folder.report.problems.append(
+                f"{where}: expected an id and a path, found {case!r} and {written!r}"
+            )
+            continue
+        line = (where, folder.find(written) or written, Json.of(row))
+        if earlier := lines.pop(row["id"], None):
+            findings = folder.report.notes if earlier[1:] == line[1:] else folder.report.problems
+            findings.append(f"{earlier[0]} gives way to {where}, which repeats its id {case!r}")
+        lines[row["id"]] = line
+    if len(set(map(type, lines))) < 2:
+        return lines
+    if len(as_text := {str(case): line for case, line in lines.items()}) < len(lines):
+        raise InputError("manifest.jsonl has the same id as a number and as text. Change one of them")
+    return dict(as_text.items())
+
+
+def _is_label(value: Any) -> bool:
+    return is_unicode(value) if isinstance(value, str) else type(value) is int and abs(value) < 1 << 63

@@ -1,0 +1,209 @@
+"""Where a cell's value comes from. A source is small, pickles, and reads nothing until it is asked to."""
+
+from __future__ import annotations
+
+import json
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from prefeat.adapters.containers import SAFETENSORS_TYPES
+from prefeat.store.dtypes import Array, as_bytes
+from prefeat.store.errors import InputError
+from prefeat.store.fingerprints import file_version
+from prefeat.store.tiles import Shape
+
+_TYPE_NAMES = {short: name for name, short in SAFETENSORS_TYPES.items()}
+_HDF5_CACHE_BYTES = 256 << 20
+
+
+@contextmanager
+def reading(path: str, kind: str = "") -> Iterator[None]:
+    """Report whatever a library makes of a bad file as that file's fault."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (OSError, EOFError, LookupError, RecursionError, SafetensorError, TypeError, ValueError) as error:
+        fault = (
+            "cannot be read" if getattr(error, "errno", None) or not kind else f"is truncated, or not {kind}"
+        )
+        raise InputError(f"{path} {fault} ({getattr(error, 'strerror', None) or error})") from None
+
+
+class File(NamedTuple):
+    """A file as it was when the import first looked at it."""
+
+    path: str
+    size: int
+    version: str
+    settled: bool
+
+    @classmethod
+    def at(cls, path: str) -> File:
+        with reading(path):
+            status = os.stat(path)
+        if not stat.S_ISREG(status.st_mode):
+            raise InputError(f"{path} is not a file")
+        return cls(path, status.st_size, *file_version(status))
+
+    def check_unchanged(self) -> None:
+        if File.at(self.path).version != self.version:
+            raise InputError(f"{self.path} changed during the import. Run it again once nothing writes there")
+
+
+class Handles(ExitStack):
+    """The HDF5 datasets that one task has open."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._open: dict[tuple[str, str], Any] = {}
+
+    def dataset(self, path: str, name: str) -> Any:
+        if (path, name) not in self._open:
+            self._open[path, name] = self.enter_context(open_hdf5(path))[name]
+        return self._open[path, name]
+
+
+def open_hdf5(path: str) -> Any:
+    import h5py
+
+    # A compressed chunk often spans many cases, and would be unpacked for each without a large cache.
+    return h5py.File(path, "r", locking="best-effort", rdcc_nbytes=_HDF5_CACHE_BYTES)
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    """`dtype` is the name of a field's type, and `shape` the shape in which the value is given."""
+
+    file: File | None
+    dtype: str
+    shape: Shape
+
+    def read(self, handles: Handles) -> Any:
+        raise NotImplementedError
+
+    def place(self) -> Any:
+        """JSON that, with the file's version, fixes the value."""
+        raise NotImplementedError
+
+    def reshaped(self, shape: Shape) -> Source:
+        return replace(self, shape=shape)
+
+
+@dataclass(frozen=True, slots=True)
+class Span(Source):
+    """Bytes at an offset of a file. They are read and not mapped, so a file cut short is no crash."""
+
+    file: File
+    offset: int = 0
+    swapped: bool = False
+    fortran: bool = False
+
+    def read(self, handles: Handles) -> Any:
+        flat = np.empty(prod(self.shape), np.uint8 if self.dtype == "bytes" else self.dtype)
+        with reading(self.file.path), open(self.file.path, "rb") as file:
+            file.seek(self.offset)
+            if file.readinto(as_bytes(flat).data) != flat.nbytes:
+                raise InputError(f"{self.file.path} is truncated")
+        if self.dtype == "bytes":
+            return flat.tobytes()
+        return (flat.byteswap() if self.swapped else flat).reshape(
+            self.shape, order="F" if self.fortran else "C"
+        )
+
+    def place(self) -> Any:
+        return self.offset, self.shape
+
+    def part(self, index: tuple[int, ...] | slice, shape: Shape) -> Source:
+        """The cell at an index of the leading axes, or in a run of the first."""
+        first = (index.start,) if isinstance(index, slice) else index
+        items = sum(at * prod(self.shape[axis + 1 :]) for axis, at in enumerate(first))
+        return Span(self.file, self.dtype, shape, self.offset + items * np.dtype(self.dtype).itemsize)
+
+
+@dataclass(frozen=True, slots=True)
+class Slab(Source):
+    """A part of an HDF5 dataset."""
+
+    file: File
+    name: str
+    index: tuple[int, ...] | slice = ()
+
+    def read(self, handles: Handles) -> Any:
+        with reading(self.file.path):
+            value = handles.dataset(self.file.path, self.name)[self.index]
+            return (
+                value.decode() if self.dtype == "text" else np.asarray(value, self.dtype).reshape(self.shape)
+            )
+
+    def place(self) -> Any:
+        return self.name, str(self.index)
+
+    def part(self, index: tuple[int, ...] | slice, shape: Shape) -> Source:
+        return Slab(self.file, self.dtype, shape, self.name, index)
+
+
+@dataclass(frozen=True, slots=True)
+class Json(Source):
+    """A value from a manifest, held as text because that takes a fraction of the memory."""
+
+    text: str
+
+    @classmethod
+    def of(cls, value: Any) -> Json:
+        text = json.dumps(value, separators=(",", ":"))
+        return cls(None, "json", (len(text),), text)
+
+    def value(self) -> Any:
+        return json.loads(self.text)
+
+    def read(self, handles: Handles) -> Any:
+        return self.value()
+
+    def place(self) -> Any:
+        return self.text
+
+
+def whole_file(path: str) -> Span:
+    file = File.at(path)
+    return Span(file, "bytes", (file.size,))
+
+
+def list_tensors(path: str) -> dict[str, Span]:
+    """The tensors of a safetensors file by name, or a .npy file's array under "". Reads only the header."""
+    file = File.at(path)
+    return {"": _npy(file)} if path.lower().endswith(".npy") else _safetensors(file)
+
+
+def _safetensors(file: File) -> dict[str, Span]:
+    with reading(file.path, "safetensors"), open(file.path, "rb") as raw, safe_open(file.path, "numpy"):
+        size = int.from_bytes(
+            raw.read(8), "little"
+        )  # the library has checked the header, but tells no offsets
+        return {
+            name: Span(
+                file,
+                _TYPE_NAMES.get(x["dtype"], x["dtype"]),
+                tuple(x["shape"]),
+                8 + size + x["data_offsets"][0],
+            )
+            for name, x in json.loads(raw.read(size)).items()
+            if name != "__metadata__"
+        }
+
+
+def _npy(file: File) -> Span:
+    with reading(file.path, "a .npy file of numbers"):
+        array: Array = np.lib.format.open_memmap(file.path, "r")  # refuses pickled objects
+    offset = getattr(array, "offset", 0)
+    return Span(
+        file, array.dtype.name, array.shape, offset, not array.dtype.isnative, not array.flags.c_contiguous
+    )
