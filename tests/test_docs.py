@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from clips import write_clip
 
 ROOT = Path(__file__).resolve().parents[1]
 BLOCK = re.compile(r"^```(python|sh)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
@@ -22,6 +23,10 @@ def as_python(language, code):
 @pytest.mark.parametrize("page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=lambda p: p.stem)
 def test_examples_run(page, tmp_path):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
+    if page.stem == "README":
+        (tmp_path / "videos").mkdir()
+        for seed in range(2):
+            write_clip(tmp_path / "videos" / f"{seed}.mp4", seed=seed)
     (tmp_path / "page.py").write_text("\n".join(as_python(*b) for b in BLOCK.findall(page.read_text())))
     path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
     run = subprocess.run(
