@@ -43,8 +43,10 @@ def verify(
     committed, which stops live writers. Without those two, nothing is written. `client` is a Dask client
     or a scheduler's address; threads are used otherwise.
     """
-    # An open store holds commits and files in memory, where damage on disk would not show.
-    store = reopen(store.catalog.storage, store.catalog.store_id) if isinstance(store, Store) else open(store)
+    if isinstance(store, Store):  # it holds commits and files in caches, where damage would not show
+        store = reopen(store.catalog.storage.uncached(), store.catalog.store_id)
+    else:
+        store = open(store)
     catalog, report = store.catalog, Verification(store.location, partial=partial or repair)
     if repair or clean:
         catalog.disk  # noqa: B018 - refuses a URL before any time is spent
