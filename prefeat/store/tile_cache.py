@@ -105,7 +105,7 @@ class TileCache:
             if (at := bucket.find(tag)) % _SLOT.size:
                 return None
             _, stored, position = _SLOT.unpack_from(bucket, at)
-            if start + size > stored or position < head - ring_bytes:
+            if start + size > stored or not head - ring_bytes <= position < head:
                 return None
             return memoryview(self._read(size, ring + position % ring_bytes + start))
         except OSError:
@@ -134,8 +134,9 @@ class TileCache:
         os.pwrite(descriptor, _HEADER.pack(_MAGIC, limit, head + len(content) + -len(content) % _PAGE), 0)
         write_all(descriptor, [content], ring + head % ring_bytes)
         tag, offset, bucket = self._bucket(key, buckets)
-        # The key's own slot, else an empty one, else the oldest.
-        ranks = [(other != tag, size > 0, position) for other, size, position in _SLOT.iter_unpack(bucket)]
+        # The key's own slot, else an empty or damaged one, else the oldest.
+        slots = _SLOT.iter_unpack(bucket)
+        ranks = [(other != tag, size > 0 and position < head, position) for other, size, position in slots]
         os.pwrite(
             descriptor, _SLOT.pack(tag, len(content), head), offset + ranks.index(min(ranks)) * _SLOT.size
         )

@@ -298,7 +298,7 @@ def test_no_store_there(proxy, folders):
     for url in (at("absent"), "s3://no-bucket/store"):
         with pytest.raises(pf.FormatError, match="absent or empty"):
             pf.open(url, storage_options=s3.options(proxy.port))
-    with pytest.raises(pf.StorageError, match="s3://no-bucket/store.*bucket does not exist"):
+    with pytest.raises(pf.StorageError, match=r"s3://no-bucket/store.*bucket does not exist"):
         copy(folders / "small", "s3://no-bucket/store", destination_options=s3.options(proxy.port))
 
 

@@ -52,6 +52,13 @@ def test_a_cache_full_of_tiny_entries_finds_them_all(tmp_path):
     assert all(cache.get(key, 0, len(key)) == key.encode() for key in keys)
 
 
+def test_a_damaged_table_takes_as_many_entries_as_a_new_one(tmp_path):
+    with open(TileCache(str(tmp_path), MB).path, "ab") as file:
+        file.write(random.Random(0).randbytes(MB // 2))
+    cache = fill(tmp_path, range(36))
+    assert all(has(cache, number) for number in range(36))
+
+
 def test_parts_replacements_repeats_and_entries_too_large(tmp_path):
     cache = TileCache(str(tmp_path), MB)
     cache.put("a", memoryview(b"wrong!"))
