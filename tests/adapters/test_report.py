@@ -286,6 +286,15 @@ def test_the_picture_shows_the_object(tmp_path, no_charts, shape, contract, stat
     np.testing.assert_array_equal(imread(io.BytesIO(pictures[-1]))[..., 0] > 0.5, scene(*shape[1:3])[1])
 
 
+def test_pictures_span_the_store_and_show_each_record_on_its_own(tmp_path, no_charts):
+    cells = [tokens(2, 6, 9, 0) + 5 * noise(48, "f4", 10 + case) for case in range(10)]
+    store = write_cells(tmp_path / "s", cells, {"token": 108, "width": 48}, contract={"grid": [2, 6, 9]})
+    page = report(store, tmp_path)[1]
+    assert "case 0 case 3 case 6 case 9" in page.text
+    pictures = [imread(io.BytesIO(picture))[..., 0] > 0.5 for picture in page.images("Principal")]
+    np.testing.assert_array_equal(pictures, [scene(6, 9)[1]] * 8)
+
+
 def test_named_axes_give_the_picture(tmp_path, no_charts):
     patches, inside = scene(6, 9)
     latent = np.stack([patches, patches]).transpose(3, 0, 1, 2)

@@ -233,13 +233,16 @@ class StageSection:
         grids = [stated] if stated else possible_grids(field.layout.field, self.stored.stage)
         if not grids or not (sheet := pca.draw(field, grids, self.keys, self.labels)):
             return None
-        keys = [self.stored.key(list(shot.key.values())) for shot in sheet.shots]
-        rows = {
-            _short(title): [None if colours is None else figures.picture(colours) for colours in row]
-            for title, row in sheet.rows.items()
+        return {
+            "grid": sheet.grid,
+            "keys": [self.stored.key(list(record.values())) for record in sheet.records],
+            "frames": sheet.frames,
+            "rows": [
+                (_short(title), [[] if cell is None else list(map(figures.picture, cell)) for cell in row])
+                for title, row in sheet.rows.items()
+            ],
+            "fixed": list(map(_short, sheet.fixed)),
         }
-        columns = [{"key": key, "frame": shot.frame} for key, shot in zip(keys, sheet.shots, strict=True)]
-        return {"grid": sheet.grid, "columns": columns, "rows": rows, "fixed": list(map(_short, sheet.fixed))}
 
 
 def _values(tally: Tally, nonfinite: int) -> Json:

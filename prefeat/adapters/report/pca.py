@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
 
@@ -15,23 +15,18 @@ from prefeat.store.views import StoredField
 
 MAX_PICTURE_ITEMS = 1 << 22
 MIN_FIT = 0.02
+_LARGEST = 1e16  # sums of squares stay within float32
 _COLUMNS, _ROWS, _FRAMES, _RECORDS_TRIED = 8, 4, 4, 3
-
-
-@dataclass(frozen=True)
-class Shot:
-    """One frame of one record."""
-
-    key: Mapping[str, int]
-    frame: int | None
 
 
 @dataclass(frozen=True)
 class Sheet:
     grid: Grid
-    shots: Sequence[Shot]
+    records: Sequence[Mapping[str, int]]
+    frames: Sequence[int]
+    """Those that are shown of each record."""
     rows: Mapping[str, Sequence[Array | None]]
-    """By title, a float [height, width, 3] in [0, 1] for each shot, or None for an absent cell."""
+    """By title, a float [frame, height, width, 3] in [0, 1] for each record, or None for an absent cell."""
     fixed: Sequence[str]
     """The labels and positions that all pictures share."""
 
@@ -40,28 +35,31 @@ def draw(
     field: StoredField, grids: Sequence[Grid], keys: Array, labels: Mapping[str, Sequence[Label]]
 ) -> Sheet | None:
     """Some records of `keys` in columns and some blocks in rows, or None if no grid fits the values."""
-    per, inner = field.stage.stage.per, field.layout.inner
-    records = [dict(zip(per, key, strict=True)) for key in keys[_spaced(len(keys), _COLUMNS)].tolist()]
+    inner = field.layout.inner
     last = {dim: len(labels[dim]) - 1 for dim in inner}
     varied = max(
         inner, key=lambda dim: (is_named(dim, "block", "layer"), is_named(dim, "step")), default=None
     )
     places = [{**last, varied: at} for at in _spaced(len(labels[varied]), _ROWS)] if varied else [last]
-    if (grid := _best(field, grids, [key | at for key in records[:_RECORDS_TRIED] for at in places])) is None:
+    tried = [key | place for key in _records(field, keys, _RECORDS_TRIED) for place in places]
+    if (grid := _best(field, grids, tried)) is None:
         return None
     count = grid.frames * prod(field.layout.sizes[list(field.axes).index(a)] for a in _frame_axes(field)[:1])
     frames = _spaced(count, _FRAMES)
-    shots = [
-        Shot(key, at if count > 1 else None) for key in records[: _COLUMNS // len(frames)] for at in frames
-    ]
+    records = _records(field, keys, _COLUMNS // len(frames))
     rows = {
-        f"{varied} {labels[varied][place[varied]]}" if varied else "": _colours(
-            [_patches(field, grid, {**shot.key, **place}, shot.frame or 0) for shot in shots]
-        )
+        f"{varied} {labels[varied][place[varied]]}" if varied else "": [
+            _colours(field, grid, key | place, frames) for key in records
+        ]
         for place in places
     }
     fixed = [f"{dim} {labels[dim][at]}" for dim, at in last.items() if dim != varied]
-    return Sheet(grid, shots, rows, fixed + [f"{axis} 0" for axis in _frame_axes(field)[1:]])
+    return Sheet(grid, records, frames, rows, fixed + [f"{axis} 0" for axis in _frame_axes(field)[1:]])
+
+
+def _records(field: StoredField, keys: Array, most: int) -> list[dict[str, int]]:
+    chosen = keys[_spaced(len(keys), most)].tolist()
+    return [dict(zip(field.stage.stage.per, key, strict=True)) for key in chosen]
 
 
 def _spaced(count: int, most: int) -> list[int]:
@@ -96,7 +94,8 @@ def _patches(field: StoredField, grid: Grid, cell: Mapping[str, int], frame: int
     sizes, channel = dict(zip(field.axes, declared.sizes, strict=True)), str(channel_axis(declared))
     outer, inner = divmod(frame, grid.frames)
     slices = {
-        axis: slice(at, at + 1) for axis, at in zip(_frame_axes(field), _then_zeros(outer), strict=False)
+        axis: slice(0, 1) if place else slice(outer, outer + 1)
+        for place, axis in enumerate(_frame_axes(field))
     }
     slices[channel] = slice(
         None, None, max(1, min(sizes[channel] // 3, area * sizes[channel] // MAX_PICTURE_ITEMS))
@@ -109,31 +108,20 @@ def _patches(field: StoredField, grid: Grid, cell: Mapping[str, int], frame: int
     order = [list(sizes).index(axis) for axis in (*(picture_axes(declared) or [str(token)]), channel)]
     values = np.moveaxis(view.numpy(), order, range(len(order))).reshape(grid.height, grid.width, -1)
     wide = np.nan_to_num(values.astype(np.float64), nan=0, posinf=0, neginf=0)
-    return (
-        (wide / (np.abs(wide).max() or 1)).astype(np.float32)
-        if token
-        else wide.clip(-1e18, 1e18).astype("f4")
-    )
+    return np.asarray(wide.clip(-_LARGEST, _LARGEST), np.float32)
 
 
-def _then_zeros(first: int) -> Iterator[int]:
-    yield first
-    while True:
-        yield 0
-
-
-def _colours(pictures: Sequence[Array | None]) -> list[Array | None]:
-    """All pictures share their components, so one colour means one thing."""
-    shown = [picture for picture in pictures if picture is not None]
-    if not shown:
-        return list(pictures)
-    tokens = np.concatenate(shown).reshape(-1, shown[0].shape[-1])
+def _colours(field: StoredField, grid: Grid, cell: Mapping[str, int], frames: Sequence[int]) -> Array | None:
+    """Only a cell's frames share components. Those of several records would mainly tell the records apart."""
+    shown = [patches for frame in frames if (patches := _patches(field, grid, cell, frame)) is not None]
+    if len(shown) < len(frames):
+        return None
+    tokens = np.stack(shown).reshape(-1, shown[0].shape[-1])
     tokens = unit(tokens) if tokens.shape[1] > 32 else tokens / (np.abs(tokens).max() or 1)
     scores = _components(tokens - tokens.mean(axis=0))
     low, high = np.quantile(scores, [0.02, 0.98], axis=0)
     colours = ((scores - low) / np.where(high > low, high - low, 1)).clip(0, 1)
-    coloured = iter(colours.reshape(len(shown), *shown[0].shape[:2], 3))
-    return [None if picture is None else next(coloured) for picture in pictures]
+    return np.asarray(colours.reshape(len(frames), grid.height, grid.width, 3))
 
 
 def _components(tokens: Array) -> Array:
