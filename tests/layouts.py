@@ -26,7 +26,7 @@ def assert_same(found, expected, where="value"):
     """Equal to the bit, in type and in shape, through dicts and lists."""
     if isinstance(expected, torch.Tensor):
         assert (found.dtype, found.shape) == (expected.dtype, expected.shape), where
-        as_bytes = [x.contiguous().reshape(-1).view(torch.uint8) for x in (found, expected)]
+        as_bytes = [x.new_empty(x.numel()).copy_(x.flatten()).view(torch.uint8) for x in (found, expected)]
         assert torch.equal(*as_bytes), where
     elif isinstance(expected, dict):
         assert found.keys() == expected.keys(), where

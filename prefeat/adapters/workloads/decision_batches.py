@@ -134,8 +134,8 @@ def _per_decision(
     except KeyError as error:
         at = next(at for at, decision in enumerate(decisions) if decision["type"] not in type_ids)
         raise UsageError(
-            f"question {decisions[at]['qid']!r} of example {examples[rows[at]]['id']!r} has the type {error}, "
-            f"and type_ids has only {list(type_ids)}"
+            f"question {decisions[at]['qid']!r} of example {examples[rows[at]]['id']!r} has the type "
+            f"{error}, and type_ids has only {list(type_ids)}"
         ) from None
     return {
         "dec_b": rows,

@@ -40,7 +40,7 @@ def predictor_stage(
     text = Field(("prompt", "block"), named("cross", CROSS, cross), "bfloat16")
     fields = {
         "noisy_latent": Field(steps, latents, "bfloat16"),
-        "timestep": Field(steps, {"frame": latent[0]}, timestep_dtype),
+        "timestep": Field(steps, {"frame": latent[0]}, timestep_dtype, round=True),
         "hidden": Field(steps, named("hidden", HIDDEN, hidden), "bfloat16"),
         "flow": Field(steps, latents, "bfloat16"),
         "prefeature": Field(("prompt", "chunk", "block"), clean, "bfloat16"),
@@ -136,10 +136,9 @@ class PredictorSamples(Dataset):
         distances = (batch["timestep"].float() - batch["anchor_timestep"].float()).abs()
         batch["anchor_distance"] = distances.reshape(len(keys), -1).mean(dim=1)
         if "previous_hidden" not in batch:
-            shape = tuple(batch["target_hidden"].shape)
-            batch["previous_hidden"] = (allocate or self._buffers)(shape, self.store["hidden"].dtype)[
-                1
-            ].zero_()
+            shape, dtype = tuple(batch["target_hidden"].shape), self.store["hidden"].dtype
+            _, memory = (allocate or self._buffers)(shape, dtype)
+            batch["previous_hidden"] = memory.zero_()
         return batch
 
     def collate(self, samples: Sequence[Sample]) -> Batch:

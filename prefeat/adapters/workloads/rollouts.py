@@ -13,10 +13,11 @@ from prefeat.store.dtypes import from_torch
 from prefeat.store.errors import RefusedError, UsageError
 from prefeat.store.labels import Label, describe
 from prefeat.store.record import Record
-from prefeat.store.schema import Field, Ragged, Stage
+from prefeat.store.schema import Field, Ragged, Stage, check_count
 from prefeat.store.store import Store
 
 ROLLOUT = ("case", "action")
+TEXT_FIELDS = ("k_txt", "v_txt", "text_valid_mask")
 CONTEXT_EXTRAS = (
     "context_valid_mask",
     "selected_frame_indices",
@@ -29,7 +30,7 @@ def text_stage(*, contract: Mapping[str, Any], shape: Sequence[int] = (16, 2048,
     """Text K and V for each case and block. `shape` is heads, the limit on tokens, and a head's width."""
     text = Field(("case", "block"), named("shape", TEXT, shape), "bfloat16")
     mask = Field("case", {"text_token": shape[1]}, "bool")
-    fields = {"k_txt": text, "v_txt": text, "text_valid_mask": mask}
+    fields = dict(zip(TEXT_FIELDS, (text, text, mask), strict=True))
     return Stage("text", per="case", fields=fields, contract=contract)
 
 
@@ -47,10 +48,10 @@ def rollout_stage(
     of one frame of context.
     """
     steps, blocks = (*ROLLOUT, "chunk", "step"), (*ROLLOUT, "chunk", "block")
-    frame_tokens, width = frame
-    tokens = Ragged(frame_tokens * max_context_frames)
+    frame_tokens, width = named("frame", CONTEXT, frame).values()
+    tokens = Ragged(check_count(frame_tokens, "the tokens of a frame") * max_context_frames)
     ours = {
-        "timestep": _any_shape(steps, "timestep", timestep, "float32"),
+        "timestep": Field(steps, _any_axes("timestep", timestep), "float32", round=True),
         "context": Field(blocks, named("frame", CONTEXT, (tokens, width)), "bfloat16"),
         "context_valid_mask": Field(blocks, {"context_token": tokens}, "bool"),
         "selected_frame_indices": Field(blocks, {"context_frame": Ragged(max_context_frames)}, "int64"),
@@ -59,14 +60,15 @@ def rollout_stage(
         "metadata": Field((*ROLLOUT, "chunk"), dtype="json"),
         "preview": Field(ROLLOUT, dtype="bytes"),
     }
-    if taken := sorted(ours.keys() & targets.keys()):
-        raise UsageError(f"a target cannot be named {taken[0]!r}, which is one of the stage's own fields")
-    theirs = {name: _any_shape(steps, name, shape, "bfloat16") for name, shape in targets.items()}
+    masks = [f"{name}_mask" for name, field in ours.items() if field.ragged]
+    if taken := sorted(targets.keys() & {*ours, *masks, *TEXT_FIELDS}):
+        raise UsageError(f"a target cannot be named {taken[0]!r}: samples have that name already")
+    theirs = {name: Field(steps, _any_axes(name, shape), "bfloat16") for name, shape in targets.items()}
     return Stage("rollout", per=ROLLOUT, fields=theirs | ours, contract=contract)
 
 
-def _any_shape(dims: Sequence[str], name: str, shape: Sequence[int], dtype: str) -> Field:
-    return Field(dims, named(name, numbered(name, len(shape)), shape), dtype)
+def _any_axes(name: str, shape: Sequence[int]) -> dict[str, int | Ragged]:
+    return named(name, numbered(name, len(shape)), shape)
 
 
 def put_text(record: Record, text: Mapping[Label, tuple[Any, Any]]) -> None:
@@ -75,8 +77,8 @@ def put_text(record: Record, text: Mapping[Label, tuple[Any, Any]]) -> None:
     shapes = {tuple(tensor.shape) for pair in text.values() for tensor in pair}
     if len(shapes) != 1 or len(shape := next(iter(shapes))) != 3 or shape[1] > limit:
         raise RefusedError(
-            f"refused the text of {describe(record.key)}: expected one shape [head, token, head width] with at "
-            f"most the limit of {limit} tokens, found {sorted(shapes)}"
+            f"refused the text of {describe(record.key)}: expected one shape [head, token, head width] with "
+            f"at most the limit of {limit} tokens, found {sorted(shapes)}"
         )
     for block, pair in text.items():
         for name, tensor in zip(("k_txt", "v_txt"), pair, strict=True):
@@ -101,6 +103,8 @@ def put_chunk(
         problem = context_problem(found, frame_tokens)
     except KeyError as error:
         problem = f"a block lacks {error}"
+    except TypeError as error:
+        problem = f"expected a matrix and a list of frame indices for each block ({error})"
     if problem:
         raise RefusedError(f"refused the context of {describe(record.key | {'chunk': chunk})}: {problem}")
     for dimension, cells in (("step", steps), ("block", context)):
@@ -135,11 +139,15 @@ def put_preview(record: Record, mp4: bytes | None) -> None:
         record.put("preview", mp4)
 
 
-def rollout_sample(store: Store, /, *, block: Any = ..., **key: Any) -> dict[str, Any]:
+def rollout_sample(
+    store: Store, /, *, block: Any = ..., fields: Sequence[str] | None = None, **key: Any
+) -> dict[str, Any]:
     """A Dataset's sample function for keys of case, action and chunk, and of step if one step is wanted.
 
-    It names every field of both stages but the preview, and the key. Without `block`, all blocks are read.
+    It gives the key, and the `fields`: by default the text and all of the rollout but its preview. Without
+    `block`, all blocks are read.
     """
-    labels, stages = key | {"block": block}, map(store.catalog.stage, ("text", "rollout"))
-    fields = [store[name] for stored in stages for name in stored.stage.fields if name != "preview"]
-    return {x.name: x.at(**{dim: labels.get(dim, ...) for dim in x.dims}) for x in fields} | key
+    if fields is None:
+        fields = [*TEXT_FIELDS, *(x for x in store.catalog.stage("rollout").stage.fields if x != "preview")]
+    labels, chosen = key | {"block": block}, [store[name] for name in fields]
+    return {x.name: x.at(**{dim: labels.get(dim, ...) for dim in x.dims}) for x in chosen} | key

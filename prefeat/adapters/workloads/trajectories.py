@@ -41,7 +41,7 @@ def trajectory_stage(
     fields = {
         "hidden": Field(steps, named("hidden", HIDDEN, hidden), "bfloat16"),
         "flow": Field(steps, named("flow", LATENT, flow), "bfloat16"),
-        "timestep": Field(steps, {"frame": flow[0]}, "float32"),
+        "timestep": Field(steps, {"frame": flow[0]}, "float32", round=True),
         "source": Field("case", dtype="json"),
     }
     return Stage("trajectory", per="case", fields=fields, contract=contract)
