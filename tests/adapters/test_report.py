@@ -1,6 +1,8 @@
 import base64
 import io
 import json
+import subprocess
+import sys
 import tracemalloc
 from html.parser import HTMLParser
 from xml.etree import ElementTree
@@ -163,6 +165,19 @@ def test_text_stays_text_and_nothing_is_loaded(page):
     (chart,) = page.images("Norm by step")
     assert {STEPS[0], STEPS[1], r"猫\x01"} <= set(ElementTree.fromstring(chart).itertext())
     assert not any(b"mathdefault" in chart for chart in page.images(""))
+
+
+def test_info_needs_no_heavy_library_and_a_notebook_shows_the_same(built, tmp_path):
+    store = built[0]
+    command = [sys.executable, "-X", "importtime", "-m", "prefeat", "info", store.location]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert imported & {"numpy", "torch", "dask", "xarray", "pyarrow"} == {"numpy"}
+    for text in ("12 done, 1 failed, 1 missing", "seen <=99", store.stages["s"].contract_hash):
+        assert text in done.stdout
+    (tmp_path / "cell.html").write_text(store._repr_html_(), "utf-8")
+    cell = Page(tmp_path / "cell.html")
+    assert (cell.tags, cell.text.split()) == ([("pre", {})], done.stdout.split())
 
 
 def test_a_sample_is_stated_and_follows_its_seed(built, tmp_path, no_charts, monkeypatch):
