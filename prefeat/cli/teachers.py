@@ -10,11 +10,11 @@ import pkgutil
 import sys
 from typing import TYPE_CHECKING, Any
 
+from prefeat.processing.teacher import Teacher
 from prefeat.store.errors import UsageError
 
 if TYPE_CHECKING:
     from prefeat.processing.inputs import Inputs
-    from prefeat.processing.teacher import Teacher
 
 
 def _blocks(text: str) -> list[int]:
@@ -85,16 +85,18 @@ def add_teacher_arguments(parser: argparse.ArgumentParser, *, required: bool) ->
     table.add_argument("--root", help="where relative file names start (default: the table's folder)")
 
 
-def chosen_inputs(args: argparse.Namespace) -> Inputs:
+def chosen_inputs(args: argparse.Namespace) -> Inputs | None:
     from prefeat.processing.inputs import Inputs
 
     columns = {name: getattr(args, name) for name in ("id_column", "media_column", "text_column", "root")}
-    return Inputs(args.inputs, **columns)
+    return None if args.inputs is None else Inputs(args.inputs, **columns)
 
 
 def chosen_teacher(args: argparse.Namespace) -> Teacher:
     options = {name: value for name in _MODEL_OPTIONS if (value := getattr(args, name)) is not None}
     if args.teacher:
+        if args.kind:
+            raise UsageError("--kind is an option of --model")
         factory, positional = _import(args.teacher), []
     else:
         from prefeat.processing.models.choice import teacher_class
@@ -113,7 +115,9 @@ def chosen_teacher(args: argparse.Namespace) -> Teacher:
         inspect.signature(factory).bind(*positional, **options)
     except TypeError as error:
         raise UsageError(f"{factory.__name__}: {error}. Give its arguments with --set NAME=VALUE") from None
-    teacher: Teacher = factory(*positional, **options)
+    teacher = factory(*positional, **options)
+    if not isinstance(teacher, Teacher):
+        raise UsageError(f"{args.teacher} gave a {type(teacher).__name__}, and not a prefeat.Teacher")
     if args.batch_size is not None:
         teacher.batch_size = args.batch_size
     return teacher
@@ -125,6 +129,8 @@ def _import(name: str) -> Any:
         found = pkgutil.resolve_name(name)
     except (AttributeError, ImportError, ValueError) as error:
         raise UsageError(f"cannot import the teacher {name!r} ({error}); expected module:Class") from error
+    if inspect.isabstract(found):
+        raise UsageError(f"{name} lacks the method {', '.join(sorted(found.__abstractmethods__))}")
     if not callable(found):
         raise UsageError(f"{name!r} is not a class or function; expected module:Class")
     return found

@@ -3,7 +3,10 @@
 import argparse
 
 from prefeat.cli.common import add_scheduler, show
+from prefeat.cli.teachers import add_teacher_arguments, chosen_inputs, chosen_teacher
 from prefeat.processing.verify import verify
+from prefeat.store.errors import UsageError
+from prefeat.store.schema import check_count
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,10 +23,41 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="delete what is staged but not committed; this stops live writers",
     )
     add_scheduler(parser)
+    group = parser.add_argument_group("running the teacher again")
+    group.add_argument(
+        "--recompute", type=int, metavar="N", help="run it on N records, one at a time, and compare"
+    )
+    group.add_argument("--inputs", help="the folder or table that the store was built from")
+    group.add_argument(
+        "--tolerance", type=float, default=0.02, help="the relative error to allow (default: %(default)s)"
+    )
+    add_teacher_arguments(parser, required=False)
+
+
+def _check_recompute(args: argparse.Namespace) -> None:
+    if args.recompute is not None:
+        check_count(args.recompute, "--recompute")
+        if not (args.model or args.teacher) or (args.model and args.inputs is None):
+            raise UsageError("--recompute needs the build's --inputs, and its --model or --teacher")
+    elif args.model or args.teacher or args.inputs:
+        raise UsageError("--model, --teacher and --inputs have no effect without --recompute N")
 
 
 def run(args: argparse.Namespace) -> int:
+    _check_recompute(args)
+    job = (chosen_teacher(args), chosen_inputs(args)) if args.recompute else None
     options = {"repair": args.repair, "clean": args.clean, "partial": args.partial}
     report = verify(args.store, client=args.scheduler, **options)
-    show(args, report.to_json(), str(report))
-    return 0 if report.ok else 1
+    result, text = report.to_json(), str(report)
+    if job and (report.damaged or report.unreadable):
+        result["recomputed"], text = None, f"{text}\nnothing was recomputed"
+    elif job:
+        from prefeat.processing.trial import recompute
+
+        again = recompute(
+            args.store, *job, count=args.recompute, tolerance=args.tolerance, device=args.device
+        )
+        result |= {"recomputed": again.to_json(), "ok": report.ok and again.ok}
+        text = f"{text}\n{again}"
+    show(args, result, text)
+    return 0 if result["ok"] else 1

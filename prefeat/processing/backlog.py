@@ -54,25 +54,22 @@ class Backlog:
         if queue := self.suspects or self._returned:
             return queue.popleft()
         kind = 0 if len(self._left[0]) else 1
-        left, batch, per_shard = (
-            self._left[kind],
-            self.plan.teacher.batch_size,
-            self._stored.layout.records_per_shard,
-        )
+        left, batch = self._left[kind], self.plan.teacher.batch_size
+        per_shard = self._stored.layout.records_per_shard
         share = -(-len(left) // (slots * batch)) * batch
         size = min(share, max(per_shard, _MIN_TASK_BATCHES * batch))
         if size < len(left) and self.plan.stage.per:
-            shards = self.plan.positions[left[: size + 1]] // [
-                per_shard,
-                *[1] * (len(self.plan.stage.per) - 1),
-            ]
+            shards = self.plan.positions[left[: size + 1]] // self._stored.layout.record_shape()
             ends = np.flatnonzero(np.diff(shards, axis=0).any(axis=1)) + 1
             size = int(ends[-1]) if len(ends) and ends[-1] >= max(batch, size // 2) else size
         self._left[kind] = left[size:]
-        numbers = sorted(
-            left[:size].tolist(), key=lambda number: self.plan.teacher.length(self.plan.row(number))
-        )
-        return Assignment(numbers, failed_before=bool(kind))
+        return Assignment(sorted(left[:size].tolist(), key=self._length), failed_before=bool(kind))
+
+    def _length(self, number: int) -> int:
+        try:
+            return self.plan.teacher.length(self.plan.row(number))
+        except Exception:  # a bad row must fail alone, and does so in `prepare` or `extract`
+            return 0
 
     def _item(self, number: int) -> Item:
         return Item(tuple(self.plan.positions[number].tolist()), self.plan.row(number), number in self._stale)
@@ -84,7 +81,7 @@ class Backlog:
 
     def came_back(self, assignment: Assignment, tally: Tally) -> None:
         self._count(assignment, {assignment.numbers[at]: reason for at, reason in tally.failures.items()})
-        self.built += tally.settled - len(tally.failures)
+        self.built += tally.built
         self.raw_bytes += tally.raw_bytes
         self._return(assignment, assignment.numbers[tally.settled :])
 
@@ -112,7 +109,9 @@ class Backlog:
             self._return(replace(assignment, careful=True), in_hand)
         elif in_hand:
             self._fail(
-                assignment, in_hand[0], "its worker's process died twice on it: a crash, or out of memory"
+                assignment,
+                in_hand[0],
+                "its worker's process died twice on it: a crash, a GPU fault or no memory",
             )
 
     def _fail(self, assignment: Assignment, number: int, reason: str) -> None:

@@ -14,9 +14,9 @@ import numpy as np
 from tqdm import tqdm
 
 from prefeat.processing.backlog import FIRST_FAILURES, Backlog
-from prefeat.processing.devices import default_device, gpus_for, worker_environments
+from prefeat.processing.devices import gpus_for, worker_environments
 from prefeat.processing.extract import Extractor
-from prefeat.processing.plan import Plan
+from prefeat.processing.plan import Plan, require_folder
 from prefeat.processing.teacher import Teacher
 from prefeat.store.errors import UsageError
 from prefeat.store.labels import Key, describe
@@ -94,9 +94,10 @@ def build(
     started = time.monotonic()
     if client is not None and workers is not None:
         raise UsageError("workers= sizes our own cluster, so it cannot be given with a client or scheduler")
+    check_count(workers or 0, "workers", 0)
     in_part(0, 1, part)
+    require_folder(store)
     plan = Plan(store, teacher, inputs)
-    check_count(teacher.batch_size, "the teacher's batch_size")
     store, backlog, already_done = _prepare(plan, part, refresh=refresh, progress=progress)
     if backlog:
         with exit_on_sigterm(), _bar(backlog.total, shown=progress) as bar:
@@ -133,7 +134,7 @@ def _run(
     show: Callable[[int, int, int], None],
 ) -> None:
     if workers == 0:
-        with closing(Extractor(store, backlog.plan.teacher, device or default_device())) as extractor:
+        with closing(Extractor(store, backlog.plan.teacher, device)) as extractor:
             while backlog and not backlog.hopeless:
                 assignment = backlog.take(1)
                 tally = extractor.run(

@@ -20,9 +20,7 @@ from prefeat.store.store import Store, reopen
 TASKS_PER_WORKER = 2
 """While one task holds the teacher, the other prepares its inputs or commits."""
 
-_TEACHER_SETTINGS = {
-    # These make the allocator return memory at once and the teacher use one thread, and leak into the caller.
-    "distributed.nanny.pre-spawn-environ": {},
+_TEACHER_SETTINGS: dict[str, Any] = {
     "distributed.worker.daemon": False,  # or a teacher could start no processes
     "distributed.scheduler.worker-ttl": None,  # a teacher may hold the interpreter for minutes
     "distributed.scheduler.http.routes": [],
@@ -36,29 +34,34 @@ _TEACHER_SETTINGS = {
 
 
 @contextmanager
-def _caller_untouched() -> Iterator[None]:
-    """Keep workers from running the caller's script again, and Dask from leaving its hash seed behind.
+def _caller_untouched(variables: Sequence[str]) -> Iterator[None]:
+    """Keep workers from running the caller's script again, and Dask from leaving these variables behind.
 
     What the script defines reaches the workers by value, so it needs no `if __name__ == "__main__"`.
     """
     main = sys.modules["__main__"]
-    spec, seed = getattr(main, "__spec__", None), os.environ.get("PYTHONHASHSEED")
+    spec = getattr(main, "__spec__", None)
+    before = {name: os.environ[name] for name in variables if name in os.environ}
     main.__spec__ = ModuleSpec("__main__", None)
     try:
         yield
     finally:
         main.__spec__ = spec
-        os.environ.pop("PYTHONHASHSEED", None)
-        os.environ.update({} if seed is None else {"PYTHONHASHSEED": seed})
+        for name in variables:
+            os.environ.pop(name, None)
+        os.environ.update(before)
 
 
 @contextmanager
 def local_cluster(environments: Sequence[dict[str, str]]) -> Iterator[Client]:
     """A worker process for each environment. Everything listens on loopback only."""
     loopback = {"host": "127.0.0.1", "dashboard": False, "dashboard_address": "127.0.0.1:0"}
+    # NumPy reads this before a worker gets its own environment. It replaces Dask's defaults, which give the
+    # teacher one thread and make the allocator return memory at once.
+    threads = {"OMP_NUM_THREADS": environments[0]["OMP_NUM_THREADS"]}
     with (
-        _caller_untouched(),
-        dask.config.set(_TEACHER_SETTINGS),
+        _caller_untouched(["PYTHONHASHSEED", *threads]),
+        dask.config.set(_TEACHER_SETTINGS | {"distributed.nanny.pre-spawn-environ": threads}),
         tempfile.TemporaryDirectory(prefix="prefeat-") as scratch,
     ):
         worker = {

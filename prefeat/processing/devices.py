@@ -6,11 +6,17 @@ import os
 from collections.abc import Sequence
 from importlib.util import find_spec
 
-from prefeat.store.errors import UsageError
+from prefeat.store.errors import PrefeatError, UsageError
 from prefeat.store.schema import check_count
 from prefeat.store.threads import usable_cpus
 
 _DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # CUDA, ROCm and WSL
+_NO_MEMORY = ("outofmemory", "out of memory", "can't allocate memory", "alloc_failed")
+_STICKY_ERRORS = ("device-side assert", "illegal memory access", "launch failure", "uncorrectable ECC")
+
+
+class DeviceLostError(PrefeatError):
+    """This process can use its GPU no more."""
 
 
 def visible_gpus() -> list[str]:
@@ -24,8 +30,9 @@ def visible_gpus() -> list[str]:
     return [name.strip() for name in listed.split(",")][:count] if listed else list(map(str, range(count)))
 
 
-def default_device() -> str:
-    return "cuda:0" if visible_gpus() else "cpu"
+def chosen_device(device: str | None) -> str:
+    """The device for a teacher in this process."""
+    return "cuda:0" if gpus_for(device) else device or "cpu"
 
 
 def gpus_for(device: str | None) -> list[str]:
@@ -34,6 +41,16 @@ def gpus_for(device: str | None) -> list[str]:
     if device == "cuda" and not gpus:
         raise UsageError("the device 'cuda' was asked for, but no GPU is visible")
     return gpus
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    text = f"{type(error).__name__} {error}".lower()
+    return isinstance(error, MemoryError) or any(sign in text for sign in _NO_MEMORY)
+
+
+def is_device_lost(error: Exception) -> bool:
+    """After these errors, every later CUDA call of the process fails too."""
+    return isinstance(error, RuntimeError) and any(sign in str(error) for sign in _STICKY_ERRORS)
 
 
 def worker_environments(workers: int | None, gpus: Sequence[str]) -> list[dict[str, str]]:

@@ -6,21 +6,24 @@ a task that crashes its worker on to three more.
 
 from __future__ import annotations
 
+import itertools
 import secrets
 import threading
 import time
 from collections import Counter
 from collections.abc import Callable
+from concurrent.futures import CancelledError
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import cloudpickle
-from distributed import Client, Future, KilledWorker
+from distributed import Client, Future, KilledWorker, SchedulerPlugin
+from distributed.comm.core import CommClosedError
 
 from prefeat.processing.backlog import Assignment, Backlog
 from prefeat.processing.cluster import TASKS_PER_WORKER, require_visible
-from prefeat.processing.worker import Job, run_task
-from prefeat.store.errors import UsageError
+from prefeat.processing.worker import Job, Note, read_note, run_task
+from prefeat.store.errors import StorageError, UsageError
 from prefeat.store.store import Store
 
 _POLL_S = 0.25
@@ -33,7 +36,21 @@ Show = Callable[[int, int, int], None]
 class _Running(NamedTuple):
     assignment: Assignment
     worker: str
-    note: str
+    slot: str
+    """Where its note is. Slots are used again, since a scheduler's metadata cannot be deleted."""
+    name: str
+
+
+class _Watch(SchedulerPlugin):
+    """Takes the teacher off the workers if the client dies, or it would fill their GPUs for ever."""
+
+    def __init__(self, client: str, job: str) -> None:
+        self._client, self._job = client, job
+
+    def remove_client(self, scheduler: Any, client: str) -> None:
+        if client == self._client:
+            scheduler.remove_plugin(self._job)
+            scheduler.loop.add_callback(scheduler.unregister_worker_plugin, None, self._job)
 
 
 class Dispatcher:
@@ -50,30 +67,44 @@ class Dispatcher:
         job = Job(self._store, self._backlog.plan.teacher, device, own_cluster=self._own_cluster)
         self._workers()
         try:
+            self._client.register_plugin(_Watch(self._client.id, self._name), name=self._name)
             self._client.register_plugin(job, name=self._name)
             self._loop(show)
+        except Exception as error:
+            if self._client.status == "running" and not isinstance(error, CommClosedError | CancelledError):
+                raise
+            raise StorageError(
+                f"lost the Dask scheduler ({error!r}). Committed records are safe: run the build again"
+            ) from error
         finally:
-            with suppress(OSError, ValueError):
-                self._client.unregister_worker_plugin(self._name)
-                self._client.cancel(list(self._running))
-                self._client.set_metadata(self._name, None)
+            if self._client.status == "running":
+                self._withdraw()
+
+    def _withdraw(self) -> None:
+        with suppress(OSError, ValueError):
+            self._client.unregister_scheduler_plugin(self._name)
+            self._client.unregister_worker_plugin(self._name)
+            self._client.cancel(list(self._running))
+            self._client.set_metadata(self._name, {})
 
     def _loop(self, show: Show) -> None:
         backlog = self._backlog
         while backlog or self._running:
             self._woken.clear()
             workers = self._workers()
-            notes = self._client.get_metadata(self._name, {}) or {}
             self._collect(workers)
-            live = [notes.get(running.note) or [0] * 4 for running in self._running.values()]
-            settled, _, failed, raw_bytes = (sum(note[at] for note in live) for at in range(4))
-            show(settled, failed, raw_bytes)
+            live = self._notes(*self._running.values())
+            show(sum(x.settled for x in live), sum(x.failed for x in live), sum(x.raw_bytes for x in live))
             if backlog.hopeless and not self._running:
                 return
             if not backlog.hopeless:
                 self._hand_out(workers)
             if backlog or self._running:
                 self._woken.wait(_POLL_S)
+
+    def _notes(self, *tasks: _Running) -> list[Note]:
+        saved = self._client.get_metadata(self._name, {})
+        return [read_note(saved.get(task.slot), task.name) for task in tasks]
 
     def _workers(self) -> dict[str, int]:
         """How many tasks each worker takes at once."""
@@ -94,12 +125,11 @@ class Dispatcher:
             tally = self._outcome(future, running) if future.done() else None
             del self._running[future]
             if tally is None:
-                settled, reach, *_ = self._client.get_metadata([self._name, running.note], None) or (0, 0)
-                self._backlog.lost(running.assignment, settled, reach)
+                (note,) = self._notes(running)
+                self._backlog.lost(running.assignment, note.settled, note.reach)
             else:
                 self._backlog.came_back(running.assignment, tally)
             future.release()
-            self._client.set_metadata([self._name, running.note], None)
 
     def _outcome(self, future: Future[Any], running: _Running) -> Any:
         """None if the worker died. Dask would wait for ever to recompute a result that went with it."""
@@ -129,9 +159,10 @@ class Dispatcher:
                 alone |= {worker} if assignment.careful else set()
 
     def _submit(self, assignment: Assignment, worker: str) -> None:
-        note = secrets.token_hex(8)
+        name, taken = secrets.token_hex(8), {running.slot for running in self._running.values()}
+        slot = next(slot for slot in map(str, itertools.count()) if slot not in taken)
         task = cloudpickle.dumps(self._backlog.task(assignment))  # or Dask would search every row for keys
-        key, place = f"extract-{note}", [self._name, note]
-        future = self._client.submit(run_task, self._name, place, task, key=key, workers=[worker])
+        arguments = (self._name, slot, name, task)
+        future = self._client.submit(run_task, *arguments, key=f"extract-{name}", workers=[worker])
         future.add_done_callback(lambda _: self._woken.set())
-        self._running[future] = _Running(assignment, worker, note)
+        self._running[future] = _Running(assignment, worker, slot, name)

@@ -8,9 +8,11 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from typing import Any, NamedTuple
 
+from prefeat.processing.devices import DeviceLostError, chosen_device, is_device_lost, is_out_of_memory
 from prefeat.processing.plan import Item, row_fingerprint
 from prefeat.processing.teacher import Row, Teacher
 from prefeat.store.errors import (
@@ -21,8 +23,9 @@ from prefeat.store.errors import (
     StorageError,
     UsageError,
 )
+from prefeat.store.labels import describe_some
 from prefeat.store.ledger import UNBOUND
-from prefeat.store.record import Record
+from prefeat.store.record import MAX_REASON_CHARACTERS, Record
 from prefeat.store.store import Store
 from prefeat.store.threads import default_threads
 from prefeat.store.writer import Writer
@@ -61,17 +64,29 @@ class Prepared(NamedTuple):
 
 
 class Extractor:
-    """One teacher and one store. Several threads may call `run`; the teacher stays on a thread of its own."""
+    """One teacher and one store.
 
-    def __init__(self, store: Store, teacher: Teacher, device: str) -> None:
+    The teacher runs in the caller's thread, where Ctrl-C and debuggers reach it. If `shared`, several threads
+    may call `run` and `close`, and the teacher stays on a thread of its own.
+    """
+
+    def __init__(self, store: Store, teacher: Teacher, device: str | None, *, shared: bool = False) -> None:
         self.store, self.teacher = store, teacher
         self.batch_size = teacher.batch_size
         self.stopped: Future[None] = Future()
         self.threads = min(8, default_threads())
         self.preparers = ThreadPoolExecutor(self.threads, "prefeat-prepare")
-        self._thread = ThreadPoolExecutor(1, "prefeat-teacher")
-        self._loaded = self._thread.submit(self._load, device)
+        self._thread = ThreadPoolExecutor(1, "prefeat-teacher") if shared else None
+        self._loaded = self._on_teacher_thread(partial(self._load, chosen_device(device)))
         self._running, self._idle = 0, threading.Condition()
+
+    def _on_teacher_thread(self, call: Callable[[], None]) -> Future[None]:
+        if self._thread:
+            return self._thread.submit(call)
+        call()
+        done: Future[None] = Future()
+        done.set_result(None)
+        return done
 
     def _load(self, device: str) -> None:
         try:
@@ -86,25 +101,22 @@ class Extractor:
         if not self.stopped.done():
             future.result()
 
-    def wait_loaded(self) -> None:
-        self.wait_for(self._loaded)
-
     def run(self, task: Task, announce: Callable[[Tally], None] = lambda _: None) -> Tally:
         """Make and commit the task's records. `announce` is told of items before the teacher sees them."""
         with self._idle:
             self._running += 1
         try:
-            self.wait_loaded()
+            self.wait_for(self._loaded)
             catalog = self.store.catalog
             with Writer(catalog, catalog.stage(self.teacher.stage.name)) as writer:
                 run = _Run(self, writer, task, announce)
                 try:
                     if not self.stopped.done():
                         run.look_ahead()
-                        self.wait_for(self._thread.submit(run.extract_all))
+                        self.wait_for(self._on_teacher_thread(run.extract_all))
                 finally:
                     run.end()
-            return run.tally
+            return run.account()
         finally:
             with self._idle:
                 self._running -= 1
@@ -116,7 +128,7 @@ class Extractor:
             if not self.stopped.done():
                 self.stopped.set_result(None)
             self._idle.wait_for(lambda: not self._running)
-        for pool in (self.preparers, self._thread):
+        for pool in filter(None, (self.preparers, self._thread)):
             pool.shutdown(wait=False, cancel_futures=True)
 
 
@@ -171,6 +183,8 @@ class _Run:
         while self._ahead and not self._ended and not self._gave_up():
             count = min(len(self._ahead), 1 if self._task.careful else self._owner.batch_size)
             self._extract([self._ahead.popleft().result() for _ in range(count)])
+            if self._ended:  # the batch may have been cut short
+                return
             self.tally.settled += count
             self.look_ahead()
         self._announce(self.tally)
@@ -198,7 +212,8 @@ class _Run:
         except _NO_FAULT_OF_THE_RECORD:
             raise
         except Exception as error:
-            reason, no_memory = _reason(error), _is_out_of_memory(error)
+            _raise_if_device_lost(error, records)
+            reason, no_memory = _reason(error), is_out_of_memory(error)
         else:
             self._finishing.result()
             self._finishing = self._finisher.submit(self._finish, usable, records)
@@ -229,7 +244,8 @@ class _Run:
                 record.finish()
             except _NO_FAULT_OF_THE_RECORD:
                 raise
-            except (OSError, PrefeatError) as error:
+            except Exception as error:
+                _raise_if_device_lost(error, records)  # a GPU reports its errors late
                 self._fail(prepared, record, _reason(error))
             else:
                 self.tally.built += 1
@@ -237,12 +253,25 @@ class _Run:
 
     def _fail(self, prepared: Prepared, record: Record, reason: str) -> None:
         record.fail(reason)
-        self.tally.failures[prepared.place] = reason[:1000]
+        self.tally.failures[prepared.place] = reason[:MAX_REASON_CHARACTERS]
 
     def end(self) -> None:
         self._ended = True
         self._finisher.shutdown()
         self._finishing.result()
+
+    def account(self) -> Tally:
+        """Once the writer has closed, what the commits say: a teacher may have ended records itself."""
+        tally, stored = replace(self.tally, failures={}), self._writer.stored
+        latest = cache(stored.latest)
+        for place, item in enumerate(self._task.items[: tally.settled]):
+            shard, slot = stored.layout.locate(item.positions)
+            if place in self.tally.failures:
+                tally.failures[place] = self.tally.failures[place]
+            elif not (ledger := latest(shard)).done[slot]:
+                tally.failures[place] = ledger.failures.get(slot, "the teacher abandoned it")
+        tally.built = tally.settled - len(tally.failures)
+        return tally
 
 
 def _file_status(row: Row) -> list[tuple[int, int, int]]:
@@ -254,7 +283,9 @@ def _reason(error: BaseException) -> str:
     return str(error) if isinstance(error, PrefeatError) else f"{type(error).__name__}: {error}"
 
 
-def _is_out_of_memory(error: Exception) -> bool:
-    text = f"{type(error).__name__} {error}".lower()
-    signs = ("outofmemory", "out of memory", "can't allocate memory")
-    return isinstance(error, MemoryError) or any(sign in text for sign in signs)
+def _raise_if_device_lost(error: Exception, records: Sequence[Record]) -> None:
+    if is_device_lost(error):
+        keys = describe_some([record.key for record in records[:10]], len(records))
+        raise DeviceLostError(
+            f"the GPU failed for good in this process ({error}), at or before:{keys}"
+        ) from error

@@ -18,8 +18,8 @@ from prefeat.store.fingerprints import fingerprint
 from prefeat.store.labels import Key, Label, check_labels
 from prefeat.store.ledger import FINGERPRINT_BYTES, UNBOUND, Status
 from prefeat.store.pending import stale_error
-from prefeat.store.schema import Stage
-from prefeat.store.store import Location, Store, connect, create
+from prefeat.store.schema import Stage, check_count
+from prefeat.store.store import Location, Store, connect, create, local_folder
 
 _HASHED_ROWS = 256
 
@@ -36,6 +36,12 @@ def row_fingerprint(row: Row, columns: Sequence[str]) -> bytes:
     return fingerprint({name: row[name] for name in columns}) if columns else UNBOUND
 
 
+def require_folder(target: Store | Location) -> None:
+    """Before any request is made, or input read."""
+    if local_folder(target.location if isinstance(target, Store) else target) is None:
+        raise UsageError("a build needs a file system: build the store in a folder, then use `prefeat copy`")
+
+
 class Plan:
     """Records are numbered row by row, and within a row by the `per` dimensions that the inputs lack.
 
@@ -47,10 +53,11 @@ class Plan:
             raise UsageError(
                 f"a teacher is an instance of a prefeat.Teacher that has a `stage`, not {teacher!r}"
             )
+        check_count(teacher.batch_size, "the teacher's batch_size")
         self.teacher, self.stage = teacher, teacher.stage
         self.catalog = target.catalog if isinstance(target, Store) else Catalog(connect(target))
         self.catalog.reload()
-        self.location = self.catalog.disk.location
+        self.location = self.catalog.storage.location
         if stored := self.catalog.stages.get(self.stage.name):
             check_same_stage(stored.stage, self.stage)
         self.rows = self._load(inputs)
@@ -113,7 +120,7 @@ class Plan:
         new: dict[str, Sequence[Label]] = {
             dim: [] for dim in self.columns if dim not in self.catalog.dimensions
         }
-        create(self.location, new | self.given)
+        create(self.catalog.disk.location, new | self.given)
         for dim in self.columns:
             self.catalog.append(dim, self.labels(dim))
         store = Store(self.catalog)

@@ -16,12 +16,12 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from prefeat.processing.devices import default_device, gpus_for, worker_environments
+from prefeat.processing.devices import gpus_for, worker_environments
 from prefeat.processing.extract import Extractor, Task
-from prefeat.processing.plan import Item, Plan
+from prefeat.processing.plan import Item, Plan, require_folder
 from prefeat.processing.teacher import Teacher
 from prefeat.store.dtypes import ENCODED, is_float
-from prefeat.store.errors import MissingError
+from prefeat.store.errors import MissingError, UsageError
 from prefeat.store.labels import Key, describe
 from prefeat.store.layout import StageLayout
 from prefeat.store.ledger import Status
@@ -46,7 +46,7 @@ def _scratch(
             Item(store.catalog.key_positions(stored, k), plan.row(n))
             for k, n in zip(keys, numbers, strict=True)
         ]
-        with closing(Extractor(store, plan.teacher, device or default_device())) as extractor:
+        with closing(Extractor(store, plan.teacher, device)) as extractor:
             yield extractor, items
 
 
@@ -104,6 +104,7 @@ def dry_run(
     refresh: bool = False,
 ) -> Estimate:
     """Estimate a build from a few of its records. The store is not created or changed."""
+    require_folder(store)
     plan = Plan(store, teacher, inputs)
     numbers = np.arange(plan.count)
     left = np.union1d(numbers[plan.status(numbers) != Status.DONE], plan.stale(numbers, allowed=refresh))
@@ -113,7 +114,6 @@ def dry_run(
         return Estimate(0, 0, [], 0, 0, 0, count, 0, free)
     chosen = _sample(left, max(4, 2 * teacher.batch_size))
     with _scratch(plan, chosen, device) as (extractor, items):
-        extractor.wait_loaded()
         started = time.monotonic()
         tally = extractor.run(Task(items))
         seconds, stored = time.monotonic() - started, extractor.store.info()["stages"][plan.stage.name]
@@ -182,6 +182,8 @@ def recompute(
     device: str | None = None,
 ) -> Recomputation:
     """Run the teacher on `count` finished records, one at a time, and compare with what is stored."""
+    if not tolerance >= 0:
+        raise UsageError(f"the tolerance is a relative error of 0 or more, not {tolerance!r}")
     plan = Plan(store, teacher, inputs)
     numbers = np.arange(plan.count)
     chosen = _sample(

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import asyncio
+import multiprocessing
+import os
 import pickle
 import signal
 import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 from distributed import WorkerPlugin, get_worker
 from distributed.utils import sync
 
-from prefeat.processing.devices import default_device
+from prefeat.processing.devices import DeviceLostError
 from prefeat.processing.extract import Extractor, Tally
 from prefeat.processing.teacher import Teacher
 from prefeat.store.errors import UsageError
@@ -35,15 +39,19 @@ class Job(WorkerPlugin):
     def setup(self, worker: Any) -> None:
         self._lock = threading.Lock()
         self._extractor: Extractor | None = None
-        self._handles_sigterm = False
+        self._undo = ExitStack()
+        # Dask's workers may start no processes, and pause for good once a teacher fills their memory.
+        self._undo.enter_context(_changed(multiprocessing.current_process(), "daemon", False))
+        for limit in ("memory_pause_fraction", "memory_spill_fraction"):
+            self._undo.enter_context(_changed(worker.memory_manager, limit, False))
         if self._own_cluster:
             # Ctrl-C and Slurm signal every process. The client then has its workers commit, and closes them.
             for number in (signal.SIGINT, signal.SIGTERM):
                 signal.signal(number, lambda *_: None)  # SIG_IGN would pass to the teacher's children
-        elif threading.current_thread() is threading.main_thread():
-            self._handles_sigterm = signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
-            if self._handles_sigterm:
-                signal.signal(signal.SIGTERM, self._terminate)
+        elif threading.current_thread() is threading.main_thread() and (
+            signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+        ):
+            self._undo.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, self._terminate))
 
     def _terminate(self, *_: Any) -> None:
         if self._extractor:
@@ -61,35 +69,67 @@ class Job(WorkerPlugin):
                     raise UsageError(
                         f"a worker cannot import the teacher ({error!r}). Install it there"
                     ) from error
-                self._extractor = Extractor(store, teacher, self._device or default_device())
+                self._extractor = Extractor(store, teacher, self._device, shared=True)
             return self._extractor
 
     def teardown(self, worker: Any) -> None:
         if self._extractor:
             self._extractor.close()
-        if self._handles_sigterm:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        self._undo.close()
 
 
-def run_task(job: str, note: list[str], task: bytes) -> Tally | None:
+@contextmanager
+def _changed(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """A build that finds the value set by another one leaves it to that one."""
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        if before != value:
+            setattr(owner, name, before)
+
+
+class Note(NamedTuple):
+    """A task's progress. The scheduler keeps it, so that it outlives the worker."""
+
+    task: str
+    settled: int = 0
+    reach: int = 0
+    failed: int = 0
+    raw_bytes: int = 0
+
+
+def read_note(saved: Sequence[Any] | None, task: str) -> Note:
+    """Tasks use the same places in turn, so what is saved may be another's."""
+    return Note(*saved) if saved and saved[0] == task else Note(task)
+
+
+def run_task(job: str, slot: str, name: str, task: bytes) -> Tally | None:
     """None if Dask has started this task before, on a worker that died and came back at the same address."""
-    worker = get_worker()
-    if sync(worker.loop, worker.scheduler.get_metadata, keys=note, default=None) is not None:
+    worker, place = get_worker(), [job, slot]
+    if read_note(sync(worker.loop, worker.scheduler.get_metadata, keys=place, default=None), name).reach:
         return None
     plugin = worker.plugins.get(job)
     if not isinstance(plugin, Job):
         raise UsageError("the build was taken off this cluster")
     extractor = plugin.extractor()
-    return extractor.run(pickle.loads(task), partial(_announce, worker, extractor, note))
+    try:
+        return extractor.run(pickle.loads(task), partial(_announce, worker, extractor, place, name))
+    except DeviceLostError:
+        if worker.nanny:  # it starts a new process, and the client treats this as any other crash
+            extractor.close()
+            os._exit(1)
+        raise
 
 
-def _announce(worker: Any, extractor: Extractor, note: list[str], tally: Tally) -> None:
+def _announce(worker: Any, extractor: Extractor, place: list[str], name: str, tally: Tally) -> None:
     """Waits for the scheduler's answer, so that the note outlives a crash that comes next."""
-    value = [tally.settled, tally.reach, len(tally.failures), tally.raw_bytes]
+    note = Note(name, tally.settled, tally.reach, len(tally.failures), tally.raw_bytes)
     if not extractor.stopped.done():
-        told = asyncio.run_coroutine_threadsafe(_tell(worker, note, value), worker.loop.asyncio_loop)
+        told = asyncio.run_coroutine_threadsafe(_tell(worker, place, note), worker.loop.asyncio_loop)
         extractor.wait_for(told)  # the event loop may itself be waiting for this task to stop
 
 
-async def _tell(worker: Any, note: list[str], value: list[int]) -> None:
-    await worker.scheduler.set_metadata(keys=note, value=value)
+async def _tell(worker: Any, place: list[str], note: Note) -> None:
+    await worker.scheduler.set_metadata(keys=place, value=list(note))
