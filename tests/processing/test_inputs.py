@@ -7,7 +7,8 @@ import numpy as np
 import orjson
 import pytest
 
-from prefeat.processing.inputs import LIST_FOLDER_FROM_NAMES, Inputs, load_rows
+from prefeat.processing.inputs import Inputs, load_rows
+from prefeat.processing.inputs_checks import LIST_FOLDER_FROM_NAMES
 from prefeat.store.errors import InputError, UsageError
 
 OPENVID = (

@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from prefeat.processing.inputs import USUAL_NAMES, Inputs, Rows, load_rows
+from prefeat.processing.inputs import Inputs, Rows, load_rows
+from prefeat.processing.inputs_columns import USUAL_NAMES
 from prefeat.processing.models.video import VideoTeacher
 from prefeat.processing.plan import Plan, row_fingerprint
 from prefeat.processing.tables import Columns, loose
