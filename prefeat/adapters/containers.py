@@ -30,9 +30,10 @@ Shapes = Mapping[str, tuple[np.dtype[Any], Shape]]
 Append = Callable[[str, Array], None]
 
 _MAGIC_BYTES = 8
+_WRITE_ITEMS = 1 << 20
 
 
-def widen(array: Array) -> Array:
+def _widen(array: Array) -> Array:
     """bf16 as float32. Moving the bits keeps NaN payloads, which a cast need not."""
     return (array.view(np.uint16).astype(np.uint32) << np.uint32(16)).view(np.float32)
 
@@ -40,9 +41,8 @@ def widen(array: Array) -> Array:
 def _lay_out_safetensors(path: Path, shapes: Shapes, notes: Mapping[str, str]) -> dict[str, int]:
     header: dict[str, Any] = {"__metadata__": dict(notes)}
     end = 0
-    for name, (dtype, shape) in sorted(
-        shapes.items(), key=lambda item: -item[1][0].itemsize
-    ):  # for alignment
+    widest_first = sorted(shapes.items(), key=lambda item: -item[1][0].itemsize)  # keeps each aligned
+    for name, (dtype, shape) in widest_first:
         start, end = end, end + prod(shape) * dtype.itemsize
         header[name] = {"dtype": SAFETENSORS_TYPES[dtype.name], "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(header).encode()
@@ -81,16 +81,17 @@ def check_target(path: Path, *, overwrite: bool) -> None:
 def new_container(
     path: Path, shapes: Shapes, notes: Mapping[str, str], *, overwrite: bool
 ) -> Iterator[Append]:
-    """Gives a function that appends items to an array. The file gets its name once all of them are written."""
+    """Gives a function that appends items to an array. The file gets its name once all are written."""
     is_hdf5 = path.suffix.lower() in HDF5_SUFFIXES
     partial = path.with_name(f".prefeat-export-{secrets.token_hex(8)}.partial")
 
     def append(name: str, array: Array) -> None:
-        content = as_bytes(
-            np.ascontiguousarray(widen(array) if is_hdf5 and array.dtype == BFLOAT16 else array)
-        )
-        write_all(descriptor, [content.data], offsets[name])
-        offsets[name] += len(content)
+        items, widened = array.reshape(-1), is_hdf5 and array.dtype == BFLOAT16
+        for start in range(0, len(items), _WRITE_ITEMS):
+            part = items[start : start + _WRITE_ITEMS]
+            content = as_bytes(_widen(part) if widened else part)
+            write_all(descriptor, [content.data], offsets[name])
+            offsets[name] += len(content)
 
     try:
         offsets = (_lay_out_hdf5 if is_hdf5 else _lay_out_safetensors)(partial, shapes, notes)

@@ -70,9 +70,8 @@ class _Records:
 
     def inputs(self) -> Array:
         inputs = self.stored.gather(lambda ledger: ledger.inputs, np.uint8, (FINGERPRINT_BYTES,))
-        return np.asarray(inputs[tuple(self.positions.T)]).reshape(-1, FINGERPRINT_BYTES)[
-            : len(self.positions)
-        ]
+        rows = np.asarray(inputs[tuple(self.positions.T)]).reshape(-1, FINGERPRINT_BYTES)
+        return rows[: len(self.positions)]  # a stage without dimensions has a row even if it is not built
 
     def check_unchanged(self, keys: Iterable[tuple[int, ...]]) -> None:
         for key in keys:
@@ -133,7 +132,7 @@ class _Column:
         while start < len(shapes):
             count = self._group_size(shapes[start : start + _GROUP_CELLS])
             padded = consistently(partial(self._read, list(itertools.islice(cells, count))))
-            if self._declared.ragged:
+            if self._declared.ragged and count > 1:
                 rows = zip(padded, shapes[start : start + count].tolist(), strict=True)
                 yield np.concatenate([row[tuple(map(slice, shape))].reshape(-1) for row, shape in rows])
             else:

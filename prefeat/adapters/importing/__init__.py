@@ -19,6 +19,7 @@ from prefeat.adapters.importing.rollouts import plan_rollouts
 from prefeat.adapters.importing.sources import File, list_tensors
 from prefeat.adapters.importing.write import write_plan
 from prefeat.store.errors import InputError, UsageError
+from prefeat.store.store import local_folder
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -68,15 +69,9 @@ def import_files(
     }
     options = Options(paths, names, dims, dict(counts or {}), stage, cases, labels, **flags)
     root, report = Path(source).expanduser().absolute(), ImportReport()
-    if Path(store).expanduser().resolve().is_relative_to(root.resolve()):
-        raise UsageError(
-            f"the store {store} would lie in the source, which an import never changes. Put it beside"
-        )
-    plan = (
-        _plan_folder(root, layout, options, report)
-        if root.is_dir()
-        else _plan_file(root, layout, options, report)
-    )
+    if Path(local_folder(store) or store).expanduser().resolve().is_relative_to(root.resolve()):
+        raise UsageError(f"the store {store} would lie in the source, which an import never changes")
+    plan = (_plan_folder if root.is_dir() else _plan_file)(root, layout, options, report)
     if plan.stages:
         write_plan(plan, store, report, refresh=refresh, client=client)
     else:
@@ -94,7 +89,10 @@ def _plan_folder(root: Path, layout: str | None, options: Options, report: Impor
         raise UsageError(f"say how {root} is laid out: give --pattern, or a --layout of {', '.join(LAYOUTS)}")
     planner, allowed = LAYOUTS[layout] if layout else (plan_patterns, _PATTERN_OPTIONS)
     _allow(options, [*allowed, "allow_nonfinite"], f"the layout {layout}" if layout else "a pattern")
-    return planner(Folder(root, report), options)
+    plan = planner(folder := Folder(root, report), options)
+    if unused := folder.take_unused():
+        report.notes.append(f"{len(unused):,} file(s) of tensors fit no pattern, such as {unused[0]}")
+    return plan
 
 
 def _plan_file(path: Path, layout: str | None, options: Options, report: ImportReport) -> Plan:
@@ -110,8 +108,8 @@ def _plan_file(path: Path, layout: str | None, options: Options, report: ImportR
         return plan_export(file, datasets)
     if suffix != ".safetensors" or ABOUT not in (tensors := list_tensors(file.path)):
         raise InputError(
-            f"{path} is neither HDF5 nor an export of prefeat's. For other safetensors or .npy files, give their "
-            "folder and a --pattern. Pickles, such as .pt files, are never read"
+            f"{path} is neither HDF5 nor an export of prefeat's. For other safetensors or .npy files, "
+            "give their folder and a --pattern. Pickles, such as .pt files, are never read"
         )
     _allow(options, [], "an export")
     return plan_export(file, tensors)

@@ -20,6 +20,7 @@ from prefeat.store.labels import Label, describe
 from prefeat.store.schema import DEFAULT_ENCODED_BYTES, Field, Ragged, Stage, check_count
 
 _MAX_RECORD_CELLS = 1 << 22
+_MAX_FIELDS = 1024
 
 Counted = Sequence[tuple[tuple[int, ...], int]]
 """Shapes, each with the number of cells that have it."""
@@ -49,7 +50,7 @@ class _Column:
 
 
 class Collector:
-    """Gathers one stage's cells. The most common type and shape of a field decide; odd records are left out."""
+    """Gathers one stage's cells. A field has its most common type and shape; odd records are left out."""
 
     def __init__(
         self,
@@ -81,6 +82,11 @@ class Collector:
         """Declare a field, so that records which lack it are noticed even if all of them do."""
         key = (name, frozenset(inner))
         if key not in self.columns:
+            if len(self.columns) == _MAX_FIELDS:
+                raise UsageError(
+                    f"the tensors have over {_MAX_FIELDS:,} names, such as {name!r}, each a field. "
+                    "Read labels out of them with --tensors, like 'layer_{block}_{field}'"
+                )
             is_namesake = any(name == other for other, _ in self.columns)
             hint = self._otherwise if is_namesake else self._hints.get(name, self._otherwise)
             self.columns[key] = _Column(name, tuple(inner), hint)
@@ -127,16 +133,16 @@ class Collector:
             if (first := job.cells.setdefault((fit.name, inner), shaped)) is not shaped:
                 paths = [x.file and x.file.path for x in (first, source)]
                 return f"{fit.describe(inner)} is there twice, in {paths[0]} and {paths[1]}"
-        lacking = [
-            (fit, inner)
-            for fit in fitted.values()
-            for inner in fit.required
-            if (fit.name, inner) not in job.cells
-        ]
-        if lacking:
-            more = f" and {len(lacking) - 1:,} more cell(s)" if len(lacking) > 1 else ""
-            return f"it is unfinished: it lacks {lacking[0][0].describe(lacking[0][1])}{more}"
-        return None
+        # Counted and not listed, since a record with one cell may lack millions.
+        lacking = sum(len(fit.required) for fit in fitted.values())
+        lacking -= sum(inner in fitted[id(column)].required for column, inner, _ in cells)
+        if not lacking:
+            return None
+        absent = (
+            x.describe(at) for x in fitted.values() for at in x.required if (x.name, at) not in job.cells
+        )
+        more = f" and {lacking - 1:,} more cell(s)" if lacking > 1 else ""
+        return f"it is unfinished: it lacks {next(absent)}{more}"
 
 
 class _Names:
@@ -145,8 +151,14 @@ class _Names:
     def __init__(self, taken: Iterable[str]) -> None:
         self._taken = {"commits", "zarr.json", *map(str.lower, taken)}
         self._axes: dict[str, int | Ragged] = {}
+        self.changed: list[str] = []
 
     def field(self, wanted: str) -> str:
+        if (name := self._claim(wanted)) != wanted:
+            self.changed.append(f"the tensor {wanted!r} becomes the field {name!r}")
+        return name
+
+    def _claim(self, wanted: str) -> str:
         plain = re.sub(r"[^\w.-]", "_", wanted, flags=re.ASCII).lstrip("_.-")[:48] or "tensor"
         options = itertools.chain([plain], (f"{plain}_{number}" for number in itertools.count(2)))
         name = next(name for name in options if name.lower() not in self._taken)
@@ -159,7 +171,7 @@ class _Names:
         for name, size in zip(usual, sizes, strict=True):
             shared = self._axes.get(name) == size and not isinstance(size, Ragged)
             chosen = (
-                name if shared else self.field(name if name.lower() not in self._taken else f"{field}_{name}")
+                name if shared else self._claim(f"{field}_{name}" if name.lower() in self._taken else name)
             )
             axes[chosen] = self._axes[chosen] = size
         return axes
@@ -180,7 +192,9 @@ class _Fitted:
         self._column, hint = column, column.hint
         self.name = names.field(column.name)
         self.cells = dict.fromkeys(itertools.product(*(dimensions[dim] for dim in column.inner)))
-        self.required = [x for x in self.cells if not hint.optional(dict(zip(column.inner, x, strict=True)))]
+        self.required = {
+            x: None for x in self.cells if not hint.optional(dict(zip(column.inner, x, strict=True)))
+        }
         self._dtype = hint.dtype or _most_common((dtype, n) for (dtype, _), n in column.kinds.items())
         shapes = [(shape, n) for (dtype, shape), n in column.kinds.items() if dtype == self._dtype]
         self._drop = drop_batch_axis and _has_batch_axis(shapes, hint)
@@ -216,7 +230,8 @@ class _Fitted:
         if inner not in self.cells:
             return f"{what} lies beyond the given counts"
         sizes = ["any" if isinstance(size, Ragged) else size for size in self._sizes]
-        return f"{what} is {source.dtype} {list(self._bare(source.shape))}, where {self._dtype} {sizes} is expected"
+        found = f"{source.dtype} {list(self._bare(source.shape))}"
+        return f"{what} is {found}, where {self._dtype} {sizes} is expected"
 
 
 def _most_common(counted: Iterable[tuple[Any, int]]) -> Any:
@@ -265,6 +280,9 @@ def make_plan(
     dimensions = _dimensions(collectors, options, known or {}, counted)
     names, stages = _Names([*dimensions, *(f"{x.name}_status" for x in collectors)]), []
     for collector in collectors:
+        for dim in (dim for dim in counted if not dimensions[dim]):
+            for job in collector.jobs.values():
+                job.problem = job.problem or f"its files have no tensor of any {dim}"
         fields = collector.finish(dimensions, names, not options.allow_nonfinite)
         jobs = list(collector.jobs.values())
         if any(not job.problem for job in jobs):
@@ -274,6 +292,7 @@ def make_plan(
         for job in jobs:
             key = describe(dict(zip(collector.per, job.key, strict=True)))
             report.problems.append(f"{collector.name} {key}: {job.problem}")
+    report.notes += names.changed
     return Plan(dimensions, stages)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +20,8 @@ from prefeat.store.schema import Field, Stage
 
 Arrays = Mapping[str, Span | Slab]
 
+_DECODE: Mapping[str, Callable[[bytes], Any]] = {"bytes": bytes, "text": bytes.decode, "json": json.loads}
+
 
 @dataclass(frozen=True, slots=True)
 class _Restored(Source):
@@ -31,20 +33,12 @@ class _Restored(Source):
     def read(self, handles: Handles) -> Any:
         array = self.stored.read(handles)
         if self.dtype == "bfloat16":
-            if (array.view(np.uint32) & 0xFFFF).any():
-                raise InputError(
-                    f"{self.file.path} has a value that is not exact in bfloat16, as its field is"
-                )
-            return np.asarray(array.view(np.uint32) >> 16, np.uint16).view(BFLOAT16)
+            low, high = array.reshape(-1).view(np.uint16).reshape(-1, 2).T
+            if low.any():
+                raise InputError(f"{self.file.path} has a value that its bfloat16 field cannot hold exactly")
+            return high.view(BFLOAT16).reshape(self.shape)
         with reading(self.file.path):
-            content = array.tobytes()
-            return (
-                content
-                if self.dtype == "bytes"
-                else content.decode()
-                if self.dtype == "text"
-                else json.loads(content)
-            )
+            return _DECODE[self.dtype](array.tobytes())
 
     def place(self) -> Any:
         return self.stored.place()
@@ -95,10 +89,8 @@ def _cells(
     name: str, field: Field, shape: tuple[int, ...], arrays: Arrays, handles: Handles
 ) -> list[Source | None]:
     """A field's cells in row-major order, with None for those that were skipped."""
-    values, dtypes = (
-        arrays[name],
-        [stored_dtype(field.dtype).name, *["float32"] * (field.dtype == "bfloat16")],
-    )
+    values = arrays[name]
+    dtypes = ["bfloat16", "float32"] if field.dtype == "bfloat16" else [stored_dtype(field.dtype).name]
     present = _small(arrays, export.PRESENT.format(name), "bool", shape, handles).reshape(-1)
     parts: Iterable[Source]
     if field.ragged:

@@ -1,12 +1,14 @@
-"""A folder that is being imported: its files, the headers of their tensors, and the lines of its manifests."""
+"""A folder that is being imported: its files, the headers of their tensors, and its manifests' lines."""
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,8 +20,12 @@ from prefeat.processing.tables import BOM, is_unicode, read_path
 from prefeat.store.errors import InputError
 from prefeat.store.threads import default_threads
 
+TENSOR_SUFFIXES = (".safetensors", ".npy")
+
 _LEFTOVER = re.compile(r"\.tmp\.[0-9]+$")
 _FILES_PER_TASK = 256
+_MAX_BRACES = 1000
+_DECODER = json.JSONDecoder()
 
 Tensors = dict[str, Span] | InputError
 """A file's tensors, or why it has none."""
@@ -47,6 +53,8 @@ class Folder:
     def __init__(self, root: Path, report: ImportReport) -> None:
         self.root, self.report = root, report
         self.files: dict[str, None] = {}
+        self._used: set[str] = set()
+        self._earlier_roots: set[str] = set()
         for name in read_path(root, known=(), bare="file", suffixes=()).columns["file"]:
             if _LEFTOVER.search(name):
                 report.notes.append(f"{name} is left over from a write that never ended")
@@ -60,7 +68,15 @@ class Folder:
 
     def matching(self, pattern: Pattern) -> dict[str, dict[str, Any]]:
         """The labels in the name of each file that fits the pattern."""
-        return {name: labels for name in self.files if (labels := pattern.match(name)) is not None}
+        found = {name: labels for name in self.files if (labels := pattern.match(name)) is not None}
+        self._used.update(found)
+        return found
+
+    def take_unused(self) -> list[str]:
+        """The files of tensors that no pattern or line has named, and no earlier call has given."""
+        unused = [x for x in self.files if x not in self._used and x.lower().endswith(TENSOR_SUFFIXES)]
+        self._used.update(unused)
+        return unused
 
     def require(self, pattern: Pattern) -> dict[str, dict[str, Any]]:
         if not (found := self.matching(pattern)):
@@ -71,8 +87,15 @@ class Folder:
         return found
 
     def find(self, written: str) -> str | None:
-        """The file that a manifest names, perhaps by where the folder once lay. Never one outside the folder."""
-        return next((name for name in endings(written) if name in self.files), None)
+        """The file that a manifest names, perhaps by where the folder once lay. Never one outside it."""
+        tails = endings(written)
+        if (name := next((tail for tail in tails if tail in self.files), None)) is None:
+            return None
+        if (root := tails[0].removesuffix(name)) and root not in self._earlier_roots:
+            self._earlier_roots.add(root)
+            self.report.notes.append(f"paths like {written!r} are taken to mean this folder's {name!r}")
+        self._used.add(name)
+        return name
 
     def scan(self, names: Sequence[str]) -> Iterator[tuple[str, Tensors]]:
         """Each file's tensors, in the order given."""
@@ -98,19 +121,24 @@ class Folder:
                 if not (text := line.removeprefix(BOM).strip()):
                     continue
                 where = f"{name}, line {number}"
-                if not is_unicode(text) or "\0" in text:
-                    self.report.problems.append(f"{where} is torn, or not UTF-8: {text[:60]!a}")
-                elif isinstance(row := _parse(text), dict):
+                start, row = _last_object(text) if is_unicode(text) else (0, None)
+                if start or row is None:
+                    torn = text[: start or None][:60]
+                    self.report.problems.append(f"{where} is torn, or not a JSON object in UTF-8: {torn!a}")
+                if row is not None:
                     yield where, row
-                else:
-                    self.report.problems.append(f"{where} is torn, or not one JSON object: {text[:60]!r}")
 
 
-def _parse(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except (RecursionError, ValueError):
-        return None
+def _last_object(text: str) -> tuple[int, dict[str, Any] | None]:
+    """The object that ends a line, and its start: a restarted writer appends right after a torn line."""
+    if text[0] not in "{\0":  # a power loss leaves zeros; anything else may be a line that was commented out
+        return 0, None
+    for brace in itertools.islice(re.finditer(r"\{", text), _MAX_BRACES):
+        with suppress(RecursionError, ValueError):
+            row, end = _DECODER.raw_decode(text, brace.start())
+            if end == len(text):
+                return brace.start(), row
+    return 0, None
 
 
 def endings(written: str) -> list[str]:

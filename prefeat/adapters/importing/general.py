@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from prefeat.adapters.importing.collect import Collector, Hint, make_plan
-from prefeat.adapters.importing.folder import Folder, Options
+from prefeat.adapters.importing.folder import TENSOR_SUFFIXES, Folder, Options
 from prefeat.adapters.importing.patterns import FIELD, Pattern, as_labels
 from prefeat.adapters.importing.plan import Plan
 from prefeat.adapters.importing.sources import Source
@@ -19,12 +19,13 @@ _UNNAMED = "features"
 
 
 def find_cells(
-    folder: Folder, files: Mapping[str, Mapping[str, Any]], patterns: Sequence[Pattern], unmatched: list[str]
+    folder: Folder, files: Mapping[str, Mapping[str, Any]], names: Sequence[str], unmatched: list[str]
 ) -> Iterator[Found]:
-    """The tensors of these files, which come with their paths' labels, each by the first pattern that fits.
+    """The tensors of these files, which come with their paths' labels, by the first of `names` that fits.
 
     A line for those that fit none goes to `unmatched`.
     """
+    patterns = [Pattern(text, slashes=True) for text in names]
     others: dict[str, str] = {}
     for file, tensors in folder.scan(list(files)):
         if isinstance(tensors, InputError):
@@ -46,7 +47,7 @@ def _match(
             continue
         if all(path.get(dim, label) == label for dim, label in labels.items()):
             labels = {**path, **labels}
-            return str(labels.pop(FIELD, _UNNAMED if pattern.kinds or not name else name)), labels
+            return str(labels.pop(FIELD, (name and pattern.stem) or _UNNAMED)), labels
     return None
 
 
@@ -60,8 +61,11 @@ def collect(collector: Collector, cells: Iterator[Found]) -> None:
 
 def plan_patterns(folder: Folder, options: Options) -> Plan:
     paths = [Pattern(text.removeprefix("./")) for text in options.pattern]
-    tensors = [Pattern(text) for text in options.tensors]
-    kinds = {name: kind for pattern in (*paths, *tensors) for name, kind in pattern.kinds.items()}
+    kinds = {
+        name: kind
+        for pattern in (*paths, *map(Pattern, options.tensors))
+        for name, kind in pattern.kinds.items()
+    }
     per = list(options.per) or [name for name in kinds if name != FIELD][:1]
     if not per or FIELD in per or not set(per) <= set(kinds):
         raise UsageError(
@@ -69,14 +73,12 @@ def plan_patterns(folder: Folder, options: Options) -> Plan:
         )
     files = {name: labels for pattern in reversed(paths) for name, labels in folder.require(pattern).items()}
     for name in files:
-        if not name.lower().endswith((".safetensors", ".npy")):
+        if not name.lower().endswith(TENSOR_SUFFIXES):
             raise InputError(
                 f"{name} is no .safetensors or .npy file. Pickles, such as .pt files, are never read"
             )
-    any_name = Pattern(
-        "{any.name}" if FIELD in kinds else "{field}"
-    )  # a path that names the field has the say
-    cells = list(find_cells(folder, files, tensors or [any_name], folder.report.notes))
+    any_name = "{any.name}" if FIELD in kinds else "{field}"  # a path that names the field has the say
+    cells = list(find_cells(folder, files, options.tensors or [any_name], folder.report.notes))
     hint = Hint(ragged=None, optional=lambda _: options.allow_missing)
     collector = Collector(
         options.stage or "imported", per, otherwise=hint, drop_batch_axis=options.drop_batch_axis

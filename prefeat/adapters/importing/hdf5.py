@@ -21,21 +21,17 @@ def list_datasets(file: File, report: ImportReport) -> dict[str, Slab]:
     """Every dataset that lies in the file itself. Strings have the type "text", and lists "vlen <type>"."""
     import h5py
 
-    found = {}
+    found: dict[str, Slab] = {}
 
-    def visit(group: Any, parents: tuple[Any, ...]) -> None:
-        for name in group:
-            path = f"{group.name}/{name}".lstrip("/")
-            item = group[name] if isinstance(group.get(name, getlink=True), h5py.HardLink) else None
-            if isinstance(item, h5py.Group) and item not in parents:
-                visit(item, (*parents, item))
-            elif item is None or (isinstance(item, h5py.Dataset) and (item.is_virtual or item.external)):
-                report.problems.append(f"{path!r} is a link, or has its data in other files")
-            elif isinstance(item, h5py.Dataset):
-                found[path] = Slab(file, _type_name(item.dtype), item.shape or (), path)
+    def visit(path: str, link: Any) -> None:
+        item = root[path] if isinstance(link, h5py.HardLink) else None
+        if item is None or (isinstance(item, h5py.Dataset) and (item.is_virtual or item.external)):
+            report.problems.append(f"{path!r} is a link, or has its data in other files")
+        elif isinstance(item, h5py.Dataset):
+            found[path] = Slab(file, _type_name(item.dtype), item.shape or (), path)
 
     with reading(file.path, "HDF5"), open_hdf5(file.path) as root:
-        visit(root, (root,))
+        root.visititems_links(visit)
     return found
 
 

@@ -24,7 +24,7 @@ def _gather(
     collector: Collector, folder: Folder, files: Mapping[str, Any], tensors: str, fields: Mapping[str, str]
 ) -> None:
     """Collect the tensors that `fields` renames. The others become fields of their own names."""
-    cells = find_cells(folder, files, [Pattern(tensors)], folder.report.problems)
+    cells = find_cells(folder, files, [tensors], folder.report.problems)
     collect(collector, ((fields.get(name, name), labels, source) for name, labels, source in cells))
 
 
@@ -65,7 +65,8 @@ def plan_predictor(folder: Folder, options: Options) -> Plan:
         return bool(at["chunk"] == 0)
 
     def in_last_chunk(at: Mapping[str, Any]) -> bool:
-        return bool(at["chunk"] == options.counts.get("chunk", max(collector.seen["chunk"]) + 1) - 1)
+        last = max(collector.seen.get("chunk", ()), default=0)
+        return bool(at["chunk"] == (options.counts["chunk"] - 1 if "chunk" in options.counts else last))
 
     steps = {
         "noisy_latent": Hint(LATENT, optional=in_first_chunk),
@@ -108,8 +109,7 @@ def plan_decisions(folder: Folder, options: Options) -> Plan:
         folder.report.problems += [
             f"the tensor {name!r} of {file} has no place in the store" for name in found
         ]
-    unnamed = (name for name in folder.files if name.endswith(".safetensors") and name not in claims)
-    folder.report.problems += [f"no line that counts names {name}" for name in unnamed]
+    folder.report.problems += [f"no line of the manifest names {name}" for name in folder.take_unused()]
     return make_plan("decisions", [collector], options, folder.report, known={"case": list(lines)})
 
 

@@ -15,7 +15,7 @@ Labels = tuple[Label, ...]
 
 @dataclass(slots=True)
 class Job:
-    """One record. `cells` is keyed by a field's name and its other labels; a cell that it lacks is skipped."""
+    """One record. `cells` is keyed by a field's name and its other labels; a cell not in it is skipped."""
 
     key: Labels
     cells: dict[tuple[str, Labels], Source] = field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""The hand-written layout of rollouts. A chunk counts only if a line of a manifest says that it is finished."""
+"""The hand-written layout of rollouts. A chunk counts only if a manifest's line says that it is finished."""
 
 from __future__ import annotations
 
@@ -53,15 +53,14 @@ def plan_rollouts(folder: Folder, options: Options) -> Plan:
     _check_listed(folder, rollout, listed)
     for line in lines.values():
         rollout.add("metadata", line.labels, line.metadata)
-    steps, contexts = (
-        {n: x for n, x in listed.items() if n in folder.files and ("block" in x) == b} for b in (0, 1)
-    )
+    steps = {name: at for name, at in listed.items() if name in folder.files and "block" not in at}
+    contexts = {name: at for name, at in listed.items() if name in folder.files and "block" in at}
     context = list(_named_context(folder, contexts))
     _check_context(rollout, context, lines)
     for name in ("context", *CONTEXT_EXTRAS):
         rollout.expect(name, ["chunk", "block"])
     collect(rollout, iter(context))
-    patterns = [*map(Pattern, options.tensors or _STEP_TENSORS), Pattern("{field}")]
+    patterns = [*(options.tensors or _STEP_TENSORS), "{field}"]
     collect(rollout, find_cells(folder, steps, patterns, folder.report.problems))
     _add_previews(folder, rollout)
     return make_plan("rollouts", [_text(folder, rollout), rollout], options, folder.report, counted=["chunk"])
@@ -71,7 +70,7 @@ def _text(folder: Folder, rollout: Collector) -> Collector:
     text = Collector("text", ["case"], _TEXT_HINTS, otherwise=_EXTRA, drop_batch_axis=True)
     for name in _TEXT_HINTS:
         text.expect(name, [] if name == "text_valid_mask" else ["block"])
-    patterns = [Pattern("block_{block:d}_{field}"), Pattern("{field}")]
+    patterns = ["block_{block:d}_{field}", "{field}"]
     collect(text, find_cells(folder, folder.matching(_CASE), patterns, folder.report.problems))
     for case, _ in rollout.jobs:
         if (case,) not in text.jobs:
@@ -130,9 +129,8 @@ def _check_listed(folder: Folder, rollout: Collector, listed: Mapping[str, Mappi
         if name not in folder.files:
             rollout.spoil(labels, f"a manifest lists {name}, which is not there")
     for name, labels in folder.matching(_STEPS).items():
-        rollout.seen.setdefault("chunk", set()).add(
-            labels["chunk"]
-        )  # a begun chunk shows how long rollouts are
+        # A begun chunk shows how long rollouts are.
+        rollout.seen.setdefault("chunk", set()).add(labels["chunk"])
         if name not in listed:
             rollout.spoil(labels, f"it is unfinished: no line of a manifest lists {name}")
     for name, labels in folder.matching(_CONTEXT).items():
@@ -143,7 +141,7 @@ def _check_listed(folder: Folder, rollout: Collector, listed: Mapping[str, Mappi
 
 def _named_context(folder: Folder, files: Mapping[str, Mapping[str, Any]]) -> Iterator[Found]:
     """The prefeature is a file's one tensor beside the four whose names are fixed."""
-    for name, labels, source in find_cells(folder, files, [Pattern("{field}")], folder.report.problems):
+    for name, labels, source in find_cells(folder, files, ["{field}"], folder.report.problems):
         yield name if name in CONTEXT_EXTRAS else "context", labels, source
 
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from math import prod
+from tokenize import TokenError
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +23,8 @@ from prefeat.store.tiles import Shape
 
 _TYPE_NAMES = {short: name for name, short in SAFETENSORS_TYPES.items()}
 _HDF5_CACHE_BYTES = 256 << 20
+_PARSER_FAULTS = (ArithmeticError, LookupError, RuntimeError, SyntaxError, TokenError, TypeError, ValueError)
+_FILE_FAULTS = (OSError, EOFError, SafetensorError, *_PARSER_FAULTS)
 
 
 @contextmanager
@@ -31,7 +34,7 @@ def reading(path: str, kind: str = "") -> Iterator[None]:
         yield
     except InputError:
         raise
-    except (OSError, EOFError, LookupError, RecursionError, SafetensorError, TypeError, ValueError) as error:
+    except _FILE_FAULTS as error:
         fault = (
             "cannot be read" if getattr(error, "errno", None) or not kind else f"is truncated, or not {kind}"
         )
@@ -185,9 +188,8 @@ def list_tensors(path: str) -> dict[str, Span]:
 
 def _safetensors(file: File) -> dict[str, Span]:
     with reading(file.path, "safetensors"), open(file.path, "rb") as raw, safe_open(file.path, "numpy"):
-        size = int.from_bytes(
-            raw.read(8), "little"
-        )  # the library has checked the header, but tells no offsets
+        # The library has checked the header, but tells no offsets.
+        size = int.from_bytes(raw.read(8), "little")
         return {
             name: Span(
                 file,

@@ -29,6 +29,8 @@ if TYPE_CHECKING:
     from distributed import Client
 
 _MAX_TASKS = 2048
+_IMPORTED, _KEPT = "imported", "kept"
+_ALLOW_NONFINITE = "import into a new store with --allow-nonfinite"
 
 _stopped: set[str] = set()
 """Imports that have ended. After Ctrl-C, their tasks on this process's threads stop at the next cell."""
@@ -59,23 +61,36 @@ def write_plan(
         dim: len(labels) for dim, labels in store.dimensions.items() if dim in plan.dimensions
     }
     for stage, jobs in plan.stages:
-        counts = report.stages[stage.name] = dict.fromkeys(["imported", "kept", "left_out"], 0)
-        run, tasks = _Run(store, stage.name, refresh, secrets.token_hex(8)), _tasks(store, stage, jobs)
-        problems = []
-        try:
-            options: dict[str, Any] = {"client": client, "progress": stage.name, "total": len(tasks)}
-            for outcomes in run_tasks(partial(_import_task, run), tasks, store=store, **options):
-                for key, outcome in outcomes:
-                    counts[outcome if outcome in counts else "left_out"] += 1
-                    problems += [] if outcome in counts else [(key, outcome)]
-        finally:
-            _stopped.add(run.token)
-        for key, problem in sorted(problems):
-            report.problems.append(
-                f"{stage.name} {describe(dict(zip(stage.per, key, strict=True)))}: {problem}"
-            )
+        run = _Run(store, stage.name, refresh, secrets.token_hex(8))
+        _account(report, store, stage, _write_stage(run, _tasks(store, stage, jobs), client))
         if table := plan.tables.get(stage.name):
             store.keep_table(stage.name, table)
+
+
+def _write_stage(run: _Run, tasks: Sequence[Sequence[Job]], client: Client | str | None) -> dict[Labels, str]:
+    options: dict[str, Any] = {"client": client, "progress": run.stage, "total": len(tasks)}
+    try:
+        return dict(
+            itertools.chain(*run_tasks(partial(_import_task, run), tasks, store=run.store, **options))
+        )
+    finally:
+        _stopped.add(run.token)
+
+
+def _account(report: ImportReport, store: Store, stage: Stage, outcomes: Mapping[Labels, str]) -> None:
+    counts = report.stages[stage.name] = dict.fromkeys([_IMPORTED, _KEPT, "left_out"], 0)
+    for key, outcome in sorted(outcomes.items()):
+        if outcome in (_IMPORTED, _KEPT):
+            counts[outcome] += 1
+        else:
+            counts["left_out"] += 1
+            where = describe(dict(zip(stage.per, key, strict=True)))
+            report.problems.append(f"{stage.name} {where}: {outcome}")
+    if others := [key for key in store.done(stage.name) if tuple(key.values()) not in outcomes]:
+        report.notes.append(
+            f"the store keeps {len(others):,} record(s) of {stage.name!r} that the source lacks, "
+            f"such as {describe(others[0])}"
+        )
 
 
 def _prepare(plan: Plan, path: str | os.PathLike[str]) -> Store:
@@ -91,8 +106,8 @@ def _prepare(plan: Plan, path: str | os.PathLike[str]) -> Store:
     for dim in spanned & known.keys():
         if set(known[dim]) != set(plan.dimensions[dim]):
             raise ContractError(
-                f"the store has the {dim}s {list(known[dim])[:12]}, and the source {list(plan.dimensions[dim])[:12]}. "
-                "Each record spans them, so import into a new store"
+                f"the store has the {dim}s {list(known[dim])[:12]}, and the source "
+                f"{list(plan.dimensions[dim])[:12]}. Each record spans them, so import into a new store"
             )
     store.catalog.declare({dim: labels for dim, labels in plan.dimensions.items() if dim not in known})
     for dim in known.keys() & plan.dimensions.keys():
@@ -131,7 +146,8 @@ def _import_task(run: _Run, jobs: Sequence[Job]) -> list[tuple[Labels, str]]:
     with Handles() as handles, run.store.writer(run.store.catalog.stage(run.stage).stage) as writer:
         importer = _Importer(run, writer, handles)
         try:
-            return [(job.key, importer.take(job)) for job in jobs]
+            outcomes = {job.key: importer.take(job) for job in jobs}
+            return [*(outcomes | importer.rebind()).items()]
         except _Stopped:
             return []
 
@@ -145,44 +161,49 @@ class _Importer:
 
     def __init__(self, run: _Run, writer: Writer, handles: Handles) -> None:
         self._run, self._writer, self._handles, self._stored = run, writer, handles, writer.stored
-        self._ledgers: dict[tuple[int, ...], Any] = {}
+        self._interim: list[Job] = []
         self._cells: list[tuple[str, Labels, dict[str, Label]]] = []
         for name, layout in self._stored.layout.fields.items():
             for labels in itertools.product(*(writer.catalog.dimensions[dim].labels for dim in layout.inner)):
                 self._cells.append((name, labels, dict(zip(layout.inner, labels, strict=True))))
 
-    def take(self, job: Job) -> str:
+    def take(self, job: Job, *, again: bool = False) -> str:
         key = dict(zip(self._stored.stage.per, job.key, strict=True))
         positions = self._writer.catalog.key_positions(self._stored, key)
         shard, slot = self._stored.layout.locate(positions)
-        ledger = self._ledgers.get(shard) or self._ledgers.setdefault(shard, self._stored.latest(shard))
+        ledger = self._stored.latest(shard)
         try:
             if job.problem:
                 raise InputError(job.problem)
-            return self._take(job, key, positions, ledger.fingerprint(slot) if ledger.done[slot] else None)
+            if again or not ledger.done[slot]:
+                return self._write(job, positions, _fingerprint(job), replace=again)
+            return self._revisit(job, key, positions, ledger.fingerprint(slot))
         except (InputError, RefusedError) as error:
+            why = str(error).replace("declare the field with finite=False", _ALLOW_NONFINITE)
             if ledger.done[slot]:
-                return f"{error}. The store keeps the record of an earlier import"
-            self._writer.begin(positions).fail(str(error))
-            return str(error)
+                return f"{why}. The store keeps the record of an earlier import"
+            self._writer.begin(positions).fail(why)
+            return why
 
-    def _take(
-        self, job: Job, key: Mapping[str, Label], positions: Sequence[int], earlier: bytes | None
-    ) -> str:
-        files = {source.file for source in job.cells.values() if source.file}
-        bound = job.fingerprint or fingerprint(
-            [_origin(cell, source) for cell, source in sorted(job.cells.items())]
-        )
-        if earlier is not None:
-            trusted = job.fingerprint is None and all(file.settled for file in files)
-            if (earlier == bound and trusted) or (changed := self._first_change(job, key)) is None:
-                return "kept"
-            if not self._run.refresh:
-                return f"{changed} is not what an earlier import stored. Replace the record with --refresh"
-            if earlier == bound:  # a record gives way only to one with another fingerprint
-                self._writer.discard([key])
-        self._write(job, positions, bound, files, replace=earlier is not None)
-        return "imported"
+    def rebind(self) -> dict[Labels, str]:
+        """Write the records that got an interim fingerprint again, with their own."""
+        self._writer.flush()
+        jobs, self._interim = self._interim, []
+        return {job.key: self.take(job, again=True) for job in jobs}
+
+    def _revisit(self, job: Job, key: Mapping[str, Label], positions: Sequence[int], earlier: bytes) -> str:
+        bound = _fingerprint(job)
+        trusted = job.fingerprint is None and all(file.settled for file in _files(job))
+        if (earlier == bound and trusted) or (changed := self._first_change(job, key)) is None:
+            return _KEPT
+        if not self._run.refresh:
+            return f"{changed} is not what an earlier import stored. Replace the record with --refresh"
+        if earlier != bound:
+            return self._write(job, positions, bound, replace=True)
+        # A record gives way only to one with another fingerprint, and discarding it first could lose it.
+        outcome = self._write(job, positions, fingerprint(bound), replace=True)
+        self._interim.append(job)
+        return outcome
 
     def _sources(self, job: Job) -> Iterator[tuple[str, dict[str, Label], Source | None]]:
         for name, labels, named in self._cells:
@@ -190,17 +211,16 @@ class _Importer:
                 raise _Stopped
             yield name, named, job.cells.get((name, labels))
 
-    def _write(
-        self, job: Job, positions: Sequence[int], bound: bytes, files: set[File], *, replace: bool
-    ) -> None:
+    def _write(self, job: Job, positions: Sequence[int], bound: bytes, *, replace: bool) -> str:
         with self._writer.begin(positions, bound, replace=replace) as record:
             for name, labels, source in self._sources(job):
                 if source is None:
                     record.skip(name, **labels)
                 else:
                     record.put(name, source.read(self._handles), **labels)
-            for file in files:  # or the record could hold parts of two versions
+            for file in _files(job):  # or the record could hold parts of two versions
                 file.check_unchanged()
+        return _IMPORTED
 
     def _first_change(self, job: Job, key: Mapping[str, Label]) -> str | None:
         for name, labels, source in self._sources(job):
@@ -222,6 +242,14 @@ class _Importer:
         if source.dtype in ENCODED:
             return bool(stored == value)
         return stored.shape == value.shape and bool((as_bytes(stored) == as_bytes(value.ravel())).all())
+
+
+def _files(job: Job) -> set[File]:
+    return {source.file for source in job.cells.values() if source.file}
+
+
+def _fingerprint(job: Job) -> bytes:
+    return job.fingerprint or fingerprint([_origin(*item) for item in sorted(job.cells.items())])
 
 
 def _origin(cell: tuple[str, Labels], source: Source) -> Any:
