@@ -67,6 +67,16 @@ def test_batches_equal_the_loops_under_both_loaders(items, data, size):
     assert_same(list(map(vars, plain)), expected)
 
 
+def test_padding_is_zeros_in_memory_that_is_used_again(items, data):
+    def wide(rows):
+        return [(example, torch.ones(n, 4096).half()) for (example, _), n in zip(items, rows, strict=False)]
+
+    address = data.collate(wide([40, 40])).feats.data_ptr()
+    feats = data.collate(wide([3, 40])).feats
+    assert feats.data_ptr() == address
+    assert feats.sum(dim=1)[:, 0].tolist() == [3, 40]
+
+
 def test_a_batch_without_decisions(items, data):
     empty = [at for at, (example, _) in enumerate(items) if not example["decisions"]]
     assert len(empty) > 1

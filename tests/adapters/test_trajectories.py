@@ -114,7 +114,7 @@ def test_targets_must_be_bf16_even_where_a_cast_is_exact(root, store, name):
         ({"prompt": None}, "prompt with some text"),
         ({"prompt": 7}, "prompt with some text"),
         ({"case_id": 0}, "repeated from line 1"),
-        ({"case_id": None}, "integer case_id"),
+        ({"case_id": None}, "integer case_id, found null, or no such key"),
         *(({"seed": seed}, "integer seed") for seed in (1.5, 1.0, "1", True, None)),
     ],
 )

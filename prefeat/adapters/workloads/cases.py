@@ -46,7 +46,7 @@ def _cases(table: Table) -> Iterator[Case]:
     for row, prompt in enumerate(_column(table, "prompt")):
         case_id, seed = _integer(table, row, "case_id", ids[row]), _integer(table, row, "seed", seeds[row])
         if not isinstance(prompt, str) or not prompt.strip() or not is_unicode(prompt):
-            raise _fault(table, row, f"expected a prompt with some text, found {prompt!r:.60}")
+            raise _fault(table, row, f"expected a prompt with some text, found {_show(prompt)}")
         if (first := seen.setdefault(case_id, row)) != row:
             raise _fault(table, row, f"the case_id {case_id} is repeated from {table.place(first)}")
         yield {"case_id": case_id, "prompt": prompt, "seed": seed}
@@ -56,8 +56,12 @@ def _integer(table: Table, row: int, name: str, value: Any) -> int:
     if table.header_line and re.fullmatch(r"\s*-?[0-9]{1,20}\s*", str(value)):  # a CSV's cells are all text
         return int(value)
     if type(value) is not int:
-        raise _fault(table, row, f"expected an integer {name}, found {value!r:.60}")
+        raise _fault(table, row, f"expected an integer {name}, found {_show(value)}")
     return value
+
+
+def _show(value: Any) -> str:
+    return "null, or no such key" if value is None else f"{value!r:.60}"
 
 
 def _fault(table: Table, row: int, problem: str) -> InputError:

@@ -11,10 +11,10 @@ import numpy as np
 import torch
 
 from prefeat.adapters.buffers import Allocate
-from prefeat.adapters.collate import Sample, pad_tensors
+from prefeat.adapters.collate import Sample
 from prefeat.adapters.dataset import Dataset
 from prefeat.adapters.transfer import to_device
-from prefeat.store.dtypes import Array
+from prefeat.store.dtypes import Array, from_torch
 from prefeat.store.errors import UsageError
 from prefeat.store.labels import Label
 from prefeat.store.ledger import Status
@@ -92,7 +92,17 @@ class DecisionExamples(Dataset):
         if not samples:
             raise UsageError("a batch needs at least one sample")
         examples, feats = zip(*samples, strict=True)
-        return decision_batch(examples, pad_tensors(feats), self.type_ids)
+        return decision_batch(examples, _pad_rows(feats, self._buffers), self.type_ids)
+
+
+def _pad_rows(feats: Sequence[torch.Tensor], allocate: Allocate) -> torch.Tensor:
+    """Padding is most of a collate's time, so this writes each byte once, into memory that is used again."""
+    arrays = list(map(from_torch, feats))
+    out, padded = allocate((len(arrays), max(map(len, arrays)), *arrays[0].shape[1:]), arrays[0].dtype)
+    for rows, array in zip(out, arrays, strict=True):
+        rows[: len(array)] = array
+        rows[len(array) :].view(np.uint8).fill(0)
+    return padded
 
 
 def decision_batch(
