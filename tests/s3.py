@@ -24,6 +24,11 @@ ENVIRONMENT = {
 }
 
 
+def own_environment():
+    """The caller's, without settings that could lead a client to a real account."""
+    return {name: value for name, value in os.environ.items() if not name.startswith("AWS_")} | ENVIRONMENT
+
+
 def find_weed():
     tools = Path(__file__).resolve().parents[1] / ".tools" / "seaweedfs" / "bin"
     return shutil.which("weed") or shutil.which("weed", path=tools)

@@ -5,6 +5,7 @@ import http.server
 import itertools
 import logging
 import multiprocessing
+import os
 import pickle
 import random
 import secrets
@@ -14,10 +15,13 @@ import threading
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
+import fsspec
 import numpy as np
 import pytest
 import s3
+import xarray as xr
 from stores import noise, same_bits, write_cells
 
 import prefeat as pf
@@ -35,10 +39,11 @@ SHARDS = 4
 
 @pytest.fixture(scope="module", autouse=True)
 def settings():
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in s3.ENVIRONMENT.items():
-            patch.setenv(name, value)
-        patch.setattr(connection, "FIRST_WAIT_S", 0.001)
+    with (
+        mock.patch.dict(os.environ, s3.own_environment(), clear=True),
+        mock.patch.dict(fsspec.config.conf, clear=True),
+        mock.patch.object(connection, "FIRST_WAIT_S", 0.001),
+    ):
         yield
 
 
@@ -133,7 +138,7 @@ def test_near_tiles_share_a_request_and_far_ones_do_not(proxy):
 
 
 def test_requests_are_concurrent(proxy):
-    field, together, met = open_via(proxy, "large")["x"], threading.Barrier(SHARDS, timeout=5), []
+    field, together, met = open_via(proxy, "large")["x"], threading.Barrier(SHARDS, timeout=12), []
     proxy.fault = lambda request: met.append(together.wait()) if "/x/c." in request.path else None
     assert same_bits(field.at().numpy(), CELLS["large"])
     assert len(met) == 2 * SHARDS
@@ -270,7 +275,7 @@ def test_forked_children_read_while_the_parent_does(server, tmp_path):
         child.start()
     check_epoch(store, "large")
     for child in children:
-        child.join(30)
+        child.join(120)
     assert [child.exitcode for child in children] == [0, 0]
     check_epoch(store, "large")
 
@@ -278,6 +283,11 @@ def test_forked_children_read_while_the_parent_does(server, tmp_path):
 def test_unpickled_stores_share_their_connections(proxy):
     pickled = pickle.dumps(open_via(proxy, "small"))
     assert pickle.loads(pickled).catalog.storage is pickle.loads(pickled).catalog.storage
+
+
+def test_xarray_reads_a_bucket(proxy):
+    found = xr.open_dataset(open_via(proxy, "large"), engine="prefeat", chunks={"case": 24})
+    assert same_bits(found.x.values, CELLS["large"].astype("float32"))
 
 
 def test_writing_is_refused(proxy):

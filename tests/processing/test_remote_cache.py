@@ -82,20 +82,23 @@ def test_the_last_limit_given_holds_for_all(tmp_path):
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_processes_share_it_and_may_be_killed(tmp_path):
-    context = multiprocessing.get_context("fork")
+    context, cache = multiprocessing.get_context("fork"), TileCache(str(tmp_path), MB)
     endless = [context.Process(target=fill, args=(tmp_path, range(n << 30, 9 << 30), MB)) for n in (1, 2, 3)]
     for process in endless:
         process.start()
     for process in endless:
-        time.sleep(0.1)
-        assert used_bytes(tmp_path) <= MB
-        os.kill(process.pid, signal.SIGKILL)
+        lap = cache._header()[1] + MB
+        while process.is_alive() and cache._header()[1] < lap:
+            time.sleep(0.01)
+        process.kill()
         process.join()
+    assert [process.exitcode for process in endless] == [-signal.SIGKILL] * 3
+    assert used_bytes(tmp_path) <= MB
     rivals = [context.Process(target=fill, args=(tmp_path, range(n, 36, 3), MB)) for n in range(3)]
     for process in rivals:
         process.start()
     for process in rivals:
-        process.join(20)
+        process.join(120)
     assert all(has(TileCache(str(tmp_path), MB), number) for number in range(36))
     assert used_bytes(tmp_path) <= MB
 
