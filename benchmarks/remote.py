@@ -15,6 +15,7 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 import s3fs
@@ -128,26 +129,29 @@ def compare(name, case, url, options, checksums, count, repeats):
     batches = order.reshape(-1, case.batch_size).tolist()
     raw_mb = case.records * np.prod(case.shape) * 2 / 1e6
 
-    def measure(label, epoch, repeats):
+    def measure(label, epoch):
         count()
-        seconds = min(timed(epoch, checksums) for _ in range(repeats))
+        seconds = timed(epoch, checksums)
         rates = f"{case.records / seconds:9,.0f} records/s {raw_mb / seconds:7.1f} MB/s"
-        print(f"{name:7}{label:34}{rates} {count() // repeats:7,} requests", flush=True)
+        print(f"{name:7}{label:34}{rates} {count():7,} requests", flush=True)
         return seconds
 
-    def with_zarr(setting, repeats):
+    def with_loader():
+        return measure("prefeat Loader", lambda use: loader_epoch(url, options, batches, use))
+
+    def with_zarr(setting):
         label = f"zarr, {setting[0]} {'batches' if setting[1] else 'records'} at once"
         with zarr.config.set({"async.concurrency": 128}):
             return measure(
-                label, lambda use: sync(get_loop(), zarr_epoch, url, options, batches, use, *setting), repeats
+                label, lambda use: sync(get_loop(), zarr_epoch, url, options, batches, use, *setting)
             )
 
-    ours = measure("prefeat Loader", lambda use: loader_epoch(url, options, batches, use), repeats)
     settings = [(in_flight, False) for in_flight in (8, 16, 32, 64)]
     if name != "large":  # there zarr's fancy indexing is several times slower, and stalls its own requests
         settings += [(2, True), (8, True)]
-    first, best = min((with_zarr(setting, 1), setting) for setting in settings)
-    theirs = min(first, with_zarr(best, repeats - 1)) if repeats > 1 else first
+    with_loader()  # warms up both the server and the imports, as the search does for zarr
+    best = min(settings, key=with_zarr)
+    ours, theirs = np.median([(with_loader(), with_zarr(best)) for _ in range(repeats)], axis=0)
     print(f"{name:7}the Loader is {theirs / ours:.1f} times as fast as zarr-python's best\n", flush=True)
 
 
@@ -155,18 +159,23 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--delay-ms", type=float, default=20)
-    parser.add_argument("--repeats", type=int, default=3, help="the fastest counts")
+    parser.add_argument("--repeats", type=int, default=3, help="interleaved runs, whose medians count")
+    parser.add_argument("--batches", type=int, help="make each store this small")
     args = parser.parse_args()
     if not s3.find_weed():
         raise SystemExit("SeaweedFS is not installed: run .ci/install-seaweedfs")
-    os.environ.update(s3.ENVIRONMENT)
-    with s3.seaweed() as direct, delayed(direct, args.delay_ms / 1000) as (port, count):
+    with (
+        mock.patch.dict(os.environ, s3.own_environment(), clear=True),
+        s3.seaweed() as direct,
+        delayed(direct, args.delay_ms / 1000) as (port, count),
+    ):
         for name in args.cases:
-            url = f"s3://{s3.BUCKET}/{name}"
+            url, case = f"s3://{s3.BUCKET}/{name}", CASES[name]
+            case = case._replace(records=args.batches * case.batch_size) if args.batches else case
             with tempfile.TemporaryDirectory() as folder:
-                checksums = build(folder, CASES[name])
+                checksums = build(folder, case)
                 copy(folder, url, destination_options=s3.options(direct))
-            compare(name, CASES[name], url, s3.options(port), checksums, count, args.repeats)
+            compare(name, case, url, s3.options(port), checksums, count, args.repeats)
 
 
 if __name__ == "__main__":

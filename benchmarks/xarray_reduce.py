@@ -8,6 +8,7 @@ import argparse
 import statistics
 import tempfile
 import time
+import warnings
 from functools import partial
 from pathlib import Path
 
@@ -94,6 +95,7 @@ def main() -> None:
     parser.add_argument("--memory-mb", type=int, help="run one worker with this limit instead")
     parser.add_argument("--folder", help="where to put the stores")
     args = parser.parse_args()
+    warnings.filterwarnings("ignore", "The specified chunks separate")  # of the lengths, which are not read
     with tempfile.TemporaryDirectory(dir=args.folder) as folder:
         if args.memory_mb:
             return beyond_memory(Path(folder, "store"), args.memory_mb * 1_000_000)
