@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import errno
 import logging
 import operator
 import re
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
@@ -20,6 +17,7 @@ from prefeat.adapters.buffers import Allocate
 from prefeat.adapters.collate import Batch, Sample, stack_plain
 from prefeat.adapters.dataset import Dataset
 from prefeat.adapters.workloads.videos_manifest import open_to_fill, open_to_serve
+from prefeat.adapters.workloads.videos_misses import Miss, decode_miss, is_lasting
 from prefeat.processing.models.video import VideoTeacher
 from prefeat.store.dtypes import to_torch
 from prefeat.store.errors import InputError, LabelError, MissingError, RefusedError, StaleError, UsageError
@@ -38,25 +36,6 @@ MAX_STAND_INS = 200
 
 _LISTS = ("sample_id", "video_name", "caption", "cache_key", "miss")
 _TENSORS = ("index", "hit", "stand_in")
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Miss:
-    """A decoded clip whose features are not stored yet. It stays on the CPU when its batch moves."""
-
-    frames: torch.Tensor
-    """[N, H, W, 3] at full size: uint8, or float32 in [0, 1] if a user's decoder gives that."""
-    frame_indices: list[int]
-    frame_count: int
-    decode_s: float
-    pixels: torch.Tensor
-    """The teacher's input, float32 [N, 3, height, width]."""
-
-    def float_frames(self) -> torch.Tensor:
-        """A new float32 [N, 3, H, W] in [0, 1]."""
-        frames = self.frames.permute(0, 3, 1, 2)
-        floats = frames.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
-        return floats.div_(255) if frames.dtype == torch.uint8 else floats
 
 
 def _sample(store: Store, case: Label, *, field: str) -> Sample:
@@ -205,17 +184,12 @@ class VideoCache(Dataset):
             raise InputError("it is not in the cache, which has no teacher")
         try:
             with _warning_if_unusable(self._clips.ids[index]):
-                started = time.perf_counter()
-                window = teacher.decode(path)
-                decode_s = time.perf_counter() - started
-                pixels = teacher.preprocess(window.frames)
+                return decode_miss(teacher, path)
         except InputError as error:
-            if not _may_pass(error):
+            if is_lasting(error):
                 with self._writer() as writer:
                     self._begin(writer, index, fingerprint).fail(str(error))
             raise
-        frames = torch.from_numpy(np.require(window.frames, requirements=["C", "W"]))
-        return Miss(frames, window.indices, window.count, decode_s, pixels)
 
     # Publishing: in the trainer.
 
@@ -315,16 +289,7 @@ class VideoCache(Dataset):
 @contextmanager
 def _warning_if_unusable(sample_id: Label) -> Iterator[None]:
     try:
-        try:
-            yield
-        except OSError as error:  # from a user's decoder
-            raise InputError(f"cannot read a video: {error}") from error
+        yield
     except InputError as error:
         logging.getLogger("prefeat").warning("another clip stands in for %r: %s", sample_id, error)
         raise
-
-
-def _may_pass(error: InputError) -> bool:
-    """Whether the disk or the network failed. FFmpeg's plain -1 for bad data arrives as EPERM."""
-    cause = error.__cause__
-    return isinstance(cause, OSError) and (type(cause).__module__, cause.errno) != ("av.error", errno.EPERM)
