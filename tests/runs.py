@@ -4,6 +4,7 @@ import json
 import os
 
 import numpy as np
+import pytest
 import zarr
 
 import prefeat as pf
@@ -24,6 +25,11 @@ STAGE = pf.Stage(
         "y": pf.Field("case", {"m": pf.Ragged(300)}, "float32"),
     },
 )
+
+
+def strides(stride):
+    """Try one step in `stride`, and every step in the long runs."""
+    return pytest.mark.parametrize("stride", [stride, pytest.param(1, marks=pytest.mark.long)])
 
 
 def cases(count):

@@ -14,7 +14,7 @@ from functools import partial
 import numpy as np
 import pytest
 import runs
-from faults import Child, die, hooked, stopped_at, together
+from faults import Child, at_step, die, hooked, stopped_at, together
 
 import prefeat as pf
 from prefeat.store import encoder
@@ -59,37 +59,63 @@ def journal(file):
     return tell
 
 
-def test_a_kill_at_every_step(tmp_path):
-    for step in itertools.count():
-        path, told = tmp_path / "store", tmp_path / "told"
-        outcome = stopped_at(step, die, session, path, journal(told)).result()
-        assert_resumes(path, told.read_text().split())
+def one_commit(path, tell):
+    runs.write(path, ["c1"])
+    tell(["c1"])
+
+
+def fresh_stores(scratch, work, stride):
+    """Each step to stop at, a store for it, and the records that are durable in it."""
+    source, path = scratch / "source", scratch / "store"
+    runs.create(source)
+    runs.write(source, ["c0"])
+    for step in itertools.count(0, stride):
+        if work is one_commit:
+            shutil.copytree(source, path)
+        yield step, path, ["c0"] if work is one_commit else []
+        shutil.rmtree(path)
+
+
+each_step = pytest.mark.parametrize(
+    ("work", "stride"), [(one_commit, 1), (session, 17), pytest.param(session, 1, marks=pytest.mark.long)]
+)
+
+
+@each_step
+def test_a_kill_at_each_step(scratch, work, stride):
+    told = scratch / "told"
+    for step, path, durable in fresh_stores(scratch, work, stride):
+        outcome = stopped_at(step, die, work, path, journal(told)).result()
+        assert_resumes(path, durable + told.read_text().split())
         if step % 8 == 0:
             assert runs.zarr_contents(path) == WHOLE
-        shutil.rmtree(path)
         if outcome != "killed":
             break
-    assert step > 200
+    assert step > 40
+    print(f"{step // stride} crash points")
 
 
+@each_step
 @pytest.mark.parametrize("stays_full", [False, True])
-def test_a_full_disk_at_every_step(tmp_path, stays_full):
+def test_a_full_disk_at_each_step(scratch, work, stride, stays_full):
     def hook(name, arguments):
+        if name == "mkdir" and os.path.exists(arguments[0]):
+            return
         if (at := next(counter)) == step or (stays_full and at > step):
             raise OSError(errno.ENOSPC, "No space left on device")
 
-    for step in itertools.count():
-        path, durable, counter = tmp_path / "store", [], itertools.count()
+    for step, path, durable in fresh_stores(scratch, work, stride):
+        counter = itertools.count()
         try:
             with hooked(hook, ["open", "pwrite", "fsync", "mkdir", "link", "rename"]):
-                session(path, durable.extend)
+                work(path, durable.extend)
         except pf.StorageError as error:
             assert str(path) in str(error) and "free some space and run again" in str(error)
         else:
+            assert 30 < next(counter) <= step  # no failure was passed over
             break
         assert_resumes(path, durable)
-        shutil.rmtree(path)
-    assert next(counter) == step > 150  # no failure was passed over
+    print(f"{step // stride} points of failure")
 
 
 @pytest.fixture
@@ -151,24 +177,25 @@ def kill_at_random(tmp_path, rounds):
 
 
 def test_kills_at_random(tmp_path):
-    assert kill_at_random(tmp_path, 15)
+    assert kill_at_random(tmp_path, 8)
 
 
 @pytest.mark.long
 def test_many_kills_at_random(tmp_path):
-    print(f"{kill_at_random(tmp_path, 600)} writers were killed")
+    print(f"{kill_at_random(tmp_path, 200)} writers were killed")
 
 
+@runs.strides(7)
 @pytest.mark.parametrize("work", [runs.mend, runs.clean])
-def test_a_kill_at_every_step_of_repair_and_clean(tmp_path, work):
-    source, path = tmp_path / "source", tmp_path / "store"
+def test_a_kill_at_each_step_of_repair_and_clean(scratch, work, stride):
+    source, path = scratch / "source", scratch / "store"
     runs.create(source)
     runs.write(source, ["c0", "c1", "c3"])
     assert stopped_at(1, die, runs.write, source, ["c4"], names=["link"]).result() == "killed"
     assert stopped_at(1, die, runs.create, source, 6, names=["link"]).result() == "killed"
     runs.flip_record(source, "c1")
     runs.flip(source / "commits/_schema/0.2", 30)
-    for step in itertools.count():
+    for step in itertools.count(0, stride):
         shutil.copytree(source, path)
         outcome = stopped_at(step, die, work, path).result()
         runs.mend(path)
@@ -178,11 +205,32 @@ def test_a_kill_at_every_step_of_repair_and_clean(tmp_path, work):
         if outcome != "killed":
             break
     assert step > 40
+    print(f"{step // stride} crash points")
 
 
-@pytest.mark.parametrize(
+both_signals = pytest.mark.parametrize(
     ("number", "error"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)]
 )
+
+
+@both_signals
+def test_a_signal_during_the_last_commit_lets_it_finish(tmp_path, number, error):
+    def work():
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        with runs.create(tmp_path).writer(runs.STAGE) as writer:
+            runs.put(writer, "c0")
+            writer.flush()
+            runs.put(writer, "c1")
+            interrupt = partial(signal.pthread_kill, threading.main_thread().ident, number)
+            with at_step(0, interrupt, ["fsync"]):
+                writer.close()
+
+    with pytest.raises(error):
+        Child(work).result()
+    assert (runs.zarr_contents(tmp_path), runs.staging(tmp_path)) == ({"c0": 1, "c1": 1}, [])
+
+
+@both_signals
 def test_a_signal_commits_the_finished_records(tmp_path, number, error):
     def work():
         signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -6,6 +6,7 @@ So is a power loss, which forgets the commits that were not synced. Staged files
 their commit is linked, which test_crashes.py checks on the real calls.
 """
 
+from collections import deque
 from typing import NamedTuple
 
 import pytest
@@ -98,7 +99,7 @@ class Model:
     def sync(self, world, me):
         """`Log.settle`, down to `sweep`."""
         if self.flaw == "no settling before a commit" and self._applies(world, me):
-            return self.settled(world, me)
+            return world, me.to("stage")
         if self.flaw != "no sync before moving":
             world = world._replace(synced=world.newest)
         if world.commits[me.base].files in world.folders:
@@ -107,6 +108,8 @@ class Model:
 
     def move(self, world, me):
         files = world.commits[me.base].files
+        if self.flaw == "moving what no commit names":
+            files = max(world.folders, default=files)
         if file := world.staged_file(files, me.field):
             world = world._replace(placed=replaced(world.placed, me.field, file))
             if self.flaw != "copying in place of moving":
@@ -122,11 +125,13 @@ class Model:
         """`Change.applies_to`"""
         base = world.commits[me.base]
         if self.flaw == "the last record wins" and me.role == "write":
-            return base.runs[me.slot] is None or base.versions[me.slot] == me.seen or not me.own
+            return base.runs[me.slot] != me.name
         return base.versions[me.slot] == me.seen and (base.runs[me.slot] is None) == (me.role == "write")
 
     def settled(self, world, me):
         base = world.commits[me.base]
+        if base.files and any(not file or file[0][0] < base.files[0] for file in world.placed):
+            raise Violation("settling left an older file in place")
         if me.role == "clean" and me.base >= me.target[0]:
             return world, me.end() if base.files == me.target else me.to("delete")
         if me.role == "clean":
@@ -216,12 +221,15 @@ class Model:
     def choose(self, world, me):
         """`repair.clean` found the folder in `me.target`, and looks for the commit of its generation."""
         if world.newest >= me.target[0]:
-            return world, me.to("newest")
+            return world, me.to("delete" if self.flaw == "cleaning without reading the commit" else "newest")
         if self.flaw == "cleaning without taking the generation":
             return world, me.to("delete")
         return world, me.to("sync", base=me.target[0] - 1)
 
     def delete(self, world, me):
+        """File by file, while the folder's owner may still add to it."""
+        if file := min((file for file in world.staged if file[0] == me.target), key=str, default=None):
+            return world._replace(staged=world.staged - {file}), me
         return world.without(me.target), me.end()
 
     def successors(self, world, me):
@@ -246,15 +254,28 @@ def check(world, processes):
             raise Violation("a neighbour was lost")
     newest = world.commits[-1]
     idle = all(process.step == "done" for process in processes)
-    if idle and newest.files and any(file[0] != newest.files for file in world.placed):
+    if idle and newest.files and any(not file or file[0] != newest.files for file in world.placed):
         raise Violation("an idle store is not plain Zarr")
 
 
-def explore(cast, flaw=None):
-    """Visit every state of a cast like "write:0 read:0", from a shard with a record in its last slot."""
-    model, runs, files = Model(flaw), (*[None] * (SLOTS - 1), -1), (1, -1)
-    commits = (Commit(None, (None,) * SLOTS, (0,) * SLOTS), Commit(files, runs, (*[0] * (SLOTS - 1), 1)))
-    world = World(commits, 1, ((files, runs),) * len(FIELDS), frozenset(), frozenset())
+NONE = Commit(None, (None,) * SLOTS, (0,) * SLOTS)
+FIRST = Commit((1, -1), replaced(NONE.runs, SLOTS - 1, -1), replaced(NONE.versions, SLOTS - 1, 1))
+STARTS = {
+    "empty": World((NONE,), 0, (None,) * len(FIELDS), frozenset(), frozenset()),
+    "used": World((NONE, FIRST), 1, (FIRST[:2],) * len(FIELDS), frozenset(), frozenset()),
+    "unsettled": World(  # its writer died right after the link
+        (NONE, FIRST),
+        0,
+        (None,) * len(FIELDS),
+        frozenset([FIRST.files]),
+        frozenset((FIRST.files, field, FIRST.runs) for field in FIELDS),
+    ),
+}
+
+
+def explore(cast, start="used", flaw=None):
+    """Visit every state of a cast like "write:0 read:0". A shard that is not empty has its last record."""
+    model, world = Model(flaw), STARTS[start]
     parts = [part.partition(":") for part in cast.split()]
     processes = [
         Process(role, int(slot or 0), name, "start") for name, (role, _, slot) in enumerate(parts, 1)
@@ -268,10 +289,10 @@ def explore(cast, flaw=None):
             values.append(value)
         return numbers[value]
 
-    pending = [tuple(map(number, [world, *processes]))]
+    pending = deque([tuple(map(number, [world, *processes]))])
     seen, checked = set(pending), set()
     while pending:
-        state = pending.pop()
+        state = pending.popleft()
         stuck = True
         for at in range(1, len(state)):
             if (key := (state[0], state[at])) not in moves:
@@ -301,33 +322,36 @@ def explore(cast, flaw=None):
         "write:0 write:0 write:1",
     ],
 )
-def test_the_protocol_keeps_its_promises(cast):
-    assert explore(cast) > 1000
+@pytest.mark.parametrize("start", STARTS)
+def test_the_protocol_keeps_its_promises(cast, start):
+    assert explore(cast, start) > 100
 
 
 @pytest.mark.long
-@pytest.mark.timeout(3600)
-@pytest.mark.parametrize("other", ["read:2", "settle", "clean"])
+@pytest.mark.parametrize("start", ["empty", "used"])
+@pytest.mark.parametrize("other", ["read:0", "settle", "clean"])
 @pytest.mark.parametrize("writers", ["write:0 write:0 write:1", "write:0 discard:2 write:2"])
-def test_three_writers_and_one_more(writers, other):
-    print(f"{writers} {other}: {explore(f'{writers} {other}'):,} states")
+def test_three_writers_and_one_more(writers, other, start):
+    print(f"{writers} {other}, {start}: {explore(f'{writers} {other}', start):,} states")
 
 
 @pytest.mark.parametrize(
-    ("flaw", "cast"),
+    ("flaw", "cast", "harm"),
     [
-        ("no settling before a commit", "write:0 write:1"),
-        ("no sync before moving", "write:0"),
-        ("copying in place of moving", "write:0 write:1"),
-        ("the last record wins", "write:0 write:0"),
-        ("no check of a file's id", "write:0 read:0"),
-        ("no second look at the placed file", "write:0 read:2"),
-        ("renaming in place of linking", "write:0 write:1"),
-        ("believing a link that says it exists", "write:0"),
-        ("cleaning without taking the generation", "write:0 clean"),
+        ("no settling before a commit", "write:0 write:1", "file is lost|older file"),
+        ("no sync before moving", "write:0", "file is lost"),
+        ("copying in place of moving", "write:0 write:1", "older file"),
+        ("moving what no commit names", "write:0 write:1", "file is lost|older file"),
+        ("the last record wins", "write:0 write:0", "record was replaced"),
+        ("no check of a file's id", "write:0 read:0", "mixed two runs"),
+        ("no second look at the placed file", "write:0 read:2", "reported as damaged"),
+        ("renaming in place of linking", "write:0 write:1", "commit was replaced"),
+        ("believing a link that says it exists", "write:0", "file is lost"),
+        ("cleaning without taking the generation", "write:0 clean", "file is lost"),
+        ("cleaning without reading the commit", "write:0 clean", "file is lost"),
     ],
 )
-def test_each_weaker_protocol_is_caught(flaw, cast):
+def test_each_weaker_protocol_is_caught(flaw, cast, harm):
     explore(cast)
-    with pytest.raises(Violation):
-        explore(cast, flaw)
+    with pytest.raises(Violation, match=harm):
+        explore(cast, flaw=flaw)

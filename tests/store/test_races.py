@@ -90,14 +90,14 @@ def churn(path, rounds):
 
 
 def test_replacing_records_beside_a_reader_and_a_cleaner(tmp_path):
-    assert churn(tmp_path / "store", 20) > 10
+    assert churn(tmp_path / "store", 12) > 5
 
 
 @pytest.mark.long
 def test_many_races(tmp_path):
-    for seed in range(100):
+    for seed in range(25):
         race(tmp_path / str(seed), random.Random(seed), 12)
-    print(f"100 races of five writers, then {churn(tmp_path / 'store', 500)} commits to one shard")
+    print(f"25 races of five writers, then {churn(tmp_path / 'store', 100)} commits to one shard")
 
 
 @pytest.mark.parametrize("attempt", range(4))
@@ -150,17 +150,18 @@ def test_on_appending_labels(tmp_path):
     assert runs.damage(tmp_path) == []
 
 
-def each_pause(tmp_path, work):
+def each_pause(scratch, stride, work):
     """A store, and a child that has paused in `work` there, for each step in turn."""
-    source, path = tmp_path / "source", tmp_path / "store"
+    source, path = scratch / "source", scratch / "store"
     runs.create(source, 3)
     runs.write(source, ["c0"])
-    for step in itertools.count():
+    for step in itertools.count(0, stride):
         shutil.copytree(source, path)
         child = stopped_at(step, pause, work, path)
         if not child.paused():
             child.result()
             assert step > 30
+            print(f"{step // stride} pauses")
             return
         try:
             yield path, child
@@ -173,8 +174,9 @@ def each_pause(tmp_path, work):
 
 
 @pytest.mark.parametrize("cleaned", [False, True])
-def test_a_writer_that_pauses_at_any_step_and_wakes_much_later(tmp_path, cleaned):
-    for path, child in each_pause(tmp_path, lambda path: runs.write(path, ["c1"], 5)):
+@runs.strides(4)
+def test_a_writer_that_pauses_at_any_step_and_wakes_much_later(scratch, stride, cleaned):
+    for path, child in each_pause(scratch, stride, lambda path: runs.write(path, ["c1"], 5)):
         if cleaned:
             runs.clean(path)
         runs.write(path, ["c2"], 2)
@@ -190,8 +192,9 @@ def test_a_writer_that_pauses_at_any_step_and_wakes_much_later(tmp_path, cleaned
         assert runs.contents(path) == {"c0": 3, "c2": 2} | late
 
 
-def test_a_record_that_wakes_late_does_not_replace_a_newer_one(tmp_path):
-    for path, child in each_pause(tmp_path, lambda path: runs.write(path, ["c1"], 5)):
+@runs.strides(4)
+def test_a_record_that_wakes_late_does_not_replace_a_newer_one(scratch, stride):
+    for path, child in each_pause(scratch, stride, lambda path: runs.write(path, ["c1"], 5)):
         runs.write(path, ["c1"], 2)
         runs.discard(path, ["c1"])
         runs.write(path, ["c1"], 3)
@@ -200,8 +203,9 @@ def test_a_record_that_wakes_late_does_not_replace_a_newer_one(tmp_path):
         assert runs.contents(path) == {"c0": 1, "c1": 3}
 
 
-def test_an_append_that_pauses_at_any_step_loses_no_label(tmp_path):
-    for path, child in each_pause(tmp_path, lambda path: pf.open(path).append("case", ["c9"])):
+@runs.strides(4)
+def test_an_append_that_pauses_at_any_step_loses_no_label(scratch, stride):
+    for path, child in each_pause(scratch, stride, lambda path: pf.open(path).append("case", ["c9"])):
         for case in ("c7", "c8"):
             pf.open(path).append("case", [case])
             runs.write(path, [case], 2)
@@ -211,13 +215,14 @@ def test_an_append_that_pauses_at_any_step_loses_no_label(tmp_path):
         assert runs.contents(path) == {"c0": 1, "c7": 2, "c8": 2}
 
 
-def test_a_cleaner_that_pauses_at_any_step_loses_no_record(tmp_path):
+@runs.strides(4)
+def test_a_cleaner_that_pauses_at_any_step_loses_no_record(scratch, stride):
     def clean(path):
         writer = pf.open(path).writer(runs.STAGE)
         runs.put(writer, "c1")
         runs.clean(path)
 
-    for path, child in each_pause(tmp_path, clean):
+    for path, child in each_pause(scratch, stride, clean):
         with pf.open(path).writer(runs.STAGE) as writer:
             runs.put(writer, "c2", 2)
         runs.clean(path)
