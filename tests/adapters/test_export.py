@@ -295,3 +295,12 @@ def test_memory_stays_far_below_the_size_of_the_export(tmp_path, suffix, monkeyp
     finally:
         tracemalloc.stop()
     assert same_bits(read_file(tmp_path / f"out{suffix}")["x"].astype(BF16), np.concatenate(cells))
+
+
+def test_an_export_that_was_compressed_since_still_comes_back(store, tmp_path):
+    export(store, file := tmp_path / "out.h5")
+    with h5py.File(packed := tmp_path / "packed.h5", "w") as opened:
+        for name, array in read_file(file).items():
+            opened.create_dataset(name, data=array, compression="gzip" if array.size else None)
+    assert import_files(packed, tmp_path / "back.zarr").ok
+    assert_same_cells(pf.open(tmp_path / "back.zarr"), store)

@@ -218,3 +218,12 @@ def test_the_command_names_the_extra_that_hdf5_needs(root, target, capsys, monke
     monkeypatch.setitem(sys.modules, "h5py", None)
     code, result = command(capsys, "import", root / "f.h5", target)
     assert code == 1 and "[hdf5] extra" in result["message"]
+
+
+def test_an_hdf5_chunk_that_spans_many_cases_is_unpacked_once(root, target, monkeypatch):
+    values, reads, read = noise((10, 6), "float32"), [], h5py.Dataset.__getitem__
+    with h5py.File(root / "f.h5", "w") as file:
+        file.create_dataset("x", data=values, chunks=(4, 2), compression="gzip")
+    monkeypatch.setattr(h5py.Dataset, "__getitem__", lambda self, at: reads.append(at) or read(self, at))
+    assert import_files(root / "f.h5", target).ok
+    assert same_bits(pf.open(target)["x"].at().numpy(), values) and len(reads) == 3

@@ -123,10 +123,18 @@ class Folder:
                 where = f"{name}, line {number}"
                 start, row = _last_object(text) if is_unicode(text) else (0, None)
                 if start or row is None:
-                    torn = text[: start or None][:60]
-                    self.report.problems.append(f"{where} is torn, or not a JSON object in UTF-8: {torn!a}")
+                    self.report.problems.append(f"{where} is torn, or {_fault(text[: start or None])}")
                 if row is not None:
                     yield where, row
+
+
+def _fault(text: str) -> str:
+    try:
+        json.loads(text)
+        cause = ""
+    except (RecursionError, ValueError) as error:
+        cause = f" ({error.msg}: character {error.colno})" if isinstance(error, json.JSONDecodeError) else ""
+    return f"not {'a JSON object' if is_unicode(text) else 'UTF-8'}{cause}: {text[:60]!a}"
 
 
 def _last_object(text: str) -> tuple[int, dict[str, Any] | None]:

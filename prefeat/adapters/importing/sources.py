@@ -22,7 +22,7 @@ from prefeat.store.fingerprints import file_version
 from prefeat.store.tiles import Shape
 
 _TYPE_NAMES = {short: name for name, short in SAFETENSORS_TYPES.items()}
-_HDF5_CACHE_BYTES = 256 << 20
+_BAND_BYTES = 128 << 20
 _PARSER_FAULTS = (ArithmeticError, LookupError, RuntimeError, SyntaxError, TokenError, TypeError, ValueError)
 _FILE_FAULTS = (OSError, EOFError, SafetensorError, *_PARSER_FAULTS)
 
@@ -68,18 +68,32 @@ class Handles(ExitStack):
     def __init__(self) -> None:
         super().__init__()
         self._open: dict[tuple[str, str], Any] = {}
+        self._bands: dict[tuple[str, str], tuple[int, Array]] = {}
 
-    def dataset(self, path: str, name: str) -> Any:
-        if (path, name) not in self._open:
-            self._open[path, name] = self.enter_context(open_hdf5(path))[name]
-        return self._open[path, name]
+    def read(self, path: str, name: str, index: tuple[int, ...] | slice) -> Any:
+        """A chunk of HDF5 often spans many cases, whose rows are read together to unpack it once."""
+        if (key := (path, name)) not in self._open:
+            dataset = self.enter_context(open_hdf5(path))[name]
+            self._open[key] = dataset, _band_rows(dataset)
+        dataset, rows = self._open[key]
+        if rows < 2 or isinstance(index, slice) or not index:
+            return dataset[index]
+        start = index[0] - index[0] % rows
+        if key not in self._bands or self._bands[key][0] != start:
+            self._bands[key] = start, dataset[start : start + rows]
+        return self._bands[key][1][(index[0] - start, *index[1:])]
+
+
+def _band_rows(dataset: Any) -> int:
+    if not dataset.chunks or dataset.dtype.hasobject or not dataset.size:
+        return 1
+    return int(min(dataset.chunks[0], _BAND_BYTES * len(dataset) // dataset.nbytes))
 
 
 def open_hdf5(path: str) -> Any:
     import h5py
 
-    # A compressed chunk often spans many cases, and would be unpacked for each without a large cache.
-    return h5py.File(path, "r", locking="best-effort", rdcc_nbytes=_HDF5_CACHE_BYTES)
+    return h5py.File(path, "r", locking="best-effort")
 
 
 @dataclass(frozen=True, slots=True)
@@ -142,7 +156,7 @@ class Slab(Source):
 
     def read(self, handles: Handles) -> Any:
         with reading(self.file.path):
-            value = handles.dataset(self.file.path, self.name)[self.index]
+            value = handles.read(self.file.path, self.name, self.index)
             return (
                 value.decode() if self.dtype == "text" else np.asarray(value, self.dtype).reshape(self.shape)
             )
