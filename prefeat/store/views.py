@@ -100,14 +100,22 @@ class StoredField:
     def doubt(self, cell: Cell, problem: str | OSError) -> NoReturn:
         self.stage.doubt(self.layout, cell[2], self.describe(cell[1]), problem)
 
+    def confirm_absent(self, positions: Sequence[int], ledger: Ledger) -> None:
+        """A deleted commit makes its records look unbuilt, but then the file in place is not the ledger's."""
+        stage, layout = self.stage, self.layout
+        explained = ledger.commit.files and stage.open(layout, ledger)
+        if not explained and stage.storage.exists(layout.path(ledger.shard)):
+            lost = stage.log(ledger.shard).path(ledger.commit.generation + 1)
+            stage.doubt(
+                layout, ledger, self.describe(positions), f"is damaged, or has lost its commit {lost}"
+            )
+
     def refuse_absent(self, positions: Sequence[int], ledger: Ledger, slot: int) -> NoReturn:
         what, stage = self.describe(positions), self.stage
         if ledger.done[slot]:
             raise MissingError(f"{what} was skipped on purpose when its record was written")
         why = f"its record failed: {ledger.failures[slot]}" if slot in ledger.failures else "it is not built"
         error = MissingError(f"{what} is missing from {stage.storage.location}: {why}")
-        if not ledger.commit.generation and stage.storage.exists(self.layout.path(ledger.shard)):
-            stage.doubt(self.layout, ledger, what, f"has lost its commit {stage.log(ledger.shard).path(1)}")
         if stage.latest(ledger.shard).done[slot]:
             raise Restart(error, superseded=True)
         raise error
@@ -211,6 +219,7 @@ class View:
         """Append this view's cells in row-major order, with None for absent ones if those are allowed."""
         field = self.field
         layout, pinned = field.layout, field.stage.pinned
+        confirmed: set[Ledger] = set()
         for positions in self._positions() if self.kept else (self.index,):
             shard, slot, number = layout.locate(positions)
             try:
@@ -221,10 +230,13 @@ class View:
                 extent = ledger.extent(layout, slot, positions) if layout.ragged else layout.sizes
                 shape, origin = self._box(extent) if self.slices else (extent, None)
                 cells.append((field, positions, ledger, number, shape, origin))
-            elif allow_absent:
-                cells.append(None)
-            else:
+                continue
+            if not ledger.done[slot] and ledger not in confirmed:
+                field.confirm_absent(positions, ledger)
+                confirmed.add(ledger)
+            if not allow_absent:
                 field.refuse_absent(positions, ledger, slot)
+            cells.append(None)
 
     def __repr__(self) -> str:
         if self.kept:
