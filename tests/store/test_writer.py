@@ -198,6 +198,13 @@ def test_refused_records_are_named_and_leave_nothing(tmp_path, puts, message):
     assert store.done() == []
 
 
+def test_a_record_at_an_unknown_label_is_refused(tmp_path):
+    store, stage = make(tmp_path)
+    with store.writer(stage) as writer, pytest.raises(pf.LabelError, match="has no case=6"):
+        put(writer, 6, 1)
+    assert store.done() == []
+
+
 def test_allowed_casts(tmp_path):
     store = pf.create(tmp_path, {"case": [0]})
     fields = {
