@@ -436,7 +436,7 @@ def train(folder, model, videos, rank):
         # From here on, importing PyAV raises.
         sys.modules.update({name: None for name in ["av", *sys.modules] if name.partition(".")[0] == "av"})
     yield head.module.weight.tolist()
-    torch.distributed.destroy_process_group()
+    # The group is left to the exit: torch can deadlock when a DDP model drops its last reference to it.
 
 def run(rank):
     return list(train(*sys.argv[1:], rank))
