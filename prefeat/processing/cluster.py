@@ -60,7 +60,7 @@ def local_cluster(environments: Sequence[dict[str, str]]) -> Iterator[Client]:
     # teacher one thread and make the allocator return memory at once.
     threads = {"OMP_NUM_THREADS": environments[0]["OMP_NUM_THREADS"]}
     with (
-        _caller_untouched(["PYTHONHASHSEED", *threads]),
+        _caller_untouched(["PYTHONHASHSEED", "__DASK_PARENT_PID", *threads]),
         dask.config.set(_TEACHER_SETTINGS | {"distributed.nanny.pre-spawn-environ": threads}),
         tempfile.TemporaryDirectory(prefix="prefeat-") as scratch,
     ):

@@ -7,7 +7,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, Executor, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -66,17 +66,19 @@ class Prepared(NamedTuple):
 class Extractor:
     """One teacher and one store.
 
-    The teacher runs in the caller's thread, where Ctrl-C and debuggers reach it. If `shared`, several threads
-    may call `run` and `close`, and the teacher stays on a thread of its own.
+    The teacher runs in the caller's thread, where Ctrl-C and debuggers reach it. Given a `thread` for
+    the teacher to stay on, several threads may call `run` and `close`.
     """
 
-    def __init__(self, store: Store, teacher: Teacher, device: str | None, *, shared: bool = False) -> None:
+    def __init__(
+        self, store: Store, teacher: Teacher, device: str | None, thread: Executor | None = None
+    ) -> None:
         self.store, self.teacher = store, teacher
         self.batch_size = teacher.batch_size
         self.stopped: Future[None] = Future()
         self.threads = min(8, default_threads())
         self.preparers = ThreadPoolExecutor(self.threads, "prefeat-prepare")
-        self._thread = ThreadPoolExecutor(1, "prefeat-teacher") if shared else None
+        self._thread = thread
         self._loaded = self._on_teacher_thread(partial(self._load, chosen_device(device)))
         self._running, self._idle = 0, threading.Condition()
 
@@ -128,8 +130,9 @@ class Extractor:
             if not self.stopped.done():
                 self.stopped.set_result(None)
             self._idle.wait_for(lambda: not self._running)
-        for pool in filter(None, (self.preparers, self._thread)):
-            pool.shutdown(wait=False, cancel_futures=True)
+        self.preparers.shutdown(wait=False, cancel_futures=True)
+        if self._thread:
+            self._thread.shutdown(wait=False)
 
 
 class _Run:
@@ -147,16 +150,13 @@ class _Run:
         self._finishing: Future[None] = self._finisher.submit(lambda: None)
 
     def look_ahead(self) -> None:
+        """Announce about half a second of records at once, since each announcement is a round trip."""
         depth = 1 if self._task.careful else max(2 * self._owner.batch_size, self._owner.threads + 1)
         end = min(len(self._task.items), self.tally.settled + depth)
         if end > self.tally.reach:
             (since, settled), now = self._announced, time.monotonic()
-            spare = (
-                0
-                if self._task.careful
-                else (self.tally.settled - settled) * _ANNOUNCE_EVERY_S / (now - since)
-            )
-            self.tally.reach, self._announced = end + int(spare), (now, self.tally.settled)
+            rate = 0 if self._task.careful else (self.tally.settled - settled) / max(now - since, 1e-6)
+            self.tally.reach, self._announced = end + int(rate * _ANNOUNCE_EVERY_S), (now, self.tally.settled)
             self._announce(self.tally)
         self._ahead.extend(
             self._owner.preparers.submit(self._prepare, at) for at in range(self._submitted, end)

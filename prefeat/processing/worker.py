@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 from distributed import WorkerPlugin, get_worker
+from distributed.threadpoolexecutor import ThreadPoolExecutor
 from distributed.utils import sync
 
 from prefeat.processing.devices import DeviceLostError
@@ -69,7 +70,8 @@ class Job(WorkerPlugin):
                     raise UsageError(
                         f"a worker cannot import the teacher ({error!r}). Install it there"
                     ) from error
-                self._extractor = Extractor(store, teacher, self._device, shared=True)
+                # Unlike Python's own pool, Dask's lets the process exit in the middle of a batch.
+                self._extractor = Extractor(store, teacher, self._device, ThreadPoolExecutor(1))
             return self._extractor
 
     def teardown(self, worker: Any) -> None:
