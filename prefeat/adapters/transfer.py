@@ -61,7 +61,8 @@ class Transfer:
         if self._stream is None:
             moved = batch if self._device is None else to_device(batch, self._device)
             return lambda: moved
-        with torch.cuda.stream(self._stream):
+        # Alone, the stream's exit would switch this thread to GPU 0, and so open a context there.
+        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
             moved = to_device(batch, self._stream.device)
         copied = self._stream.record_event()
 

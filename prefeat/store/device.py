@@ -35,7 +35,7 @@ def start_copy(tensor: torch.Tensor) -> Callable[[], tuple[Array, bool]]:
     on_device = (snapshot, snapshot.isfinite().all())
     stream = _side_stream(tensor.device)
     stream.wait_stream(torch.cuda.current_stream(tensor.device))
-    with torch.cuda.stream(stream):
+    with torch.cuda.device(tensor.device), torch.cuda.stream(stream):  # leaves no context on GPU 0
         values, finite = (
             torch.empty(part.shape, dtype=part.dtype, device="cpu", pin_memory=True).copy_(
                 part, non_blocking=True
