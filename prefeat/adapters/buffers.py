@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import mmap
 import weakref
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 from contextlib import suppress
 from math import prod
@@ -20,48 +21,42 @@ Allocate = Callable[[Shape, np.dtype[Any]], tuple[Array, torch.Tensor]]
 """Gives uninitialised memory, as an array to decode into and as the tensor to hand out."""
 
 _POOLED_BYTES = 128 << 10  # the allocator itself reuses smaller blocks
+_FREE_BUFFERS = 64  # for each tensor: a DataLoader holds a whole batch of single samples
 
 
 class BufferPool:
     """A buffer comes back only when no tensor or view of it is left, so none is overwritten in use."""
 
     def __init__(self) -> None:
-        self._returned: deque[mmap.mmap] = deque()  # finalizers may run anywhere, so they take no lock
+        self._free: defaultdict[int, deque[mmap.mmap]] = defaultdict(lambda: deque(maxlen=_FREE_BUFFERS))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return BufferPool, ()
 
-    def __call__(self, shape: Shape, dtype: np.dtype[Any]) -> tuple[Array, torch.Tensor]:
-        size = prod(shape) * dtype.itemsize
-        array = (
-            (np.empty(size, np.uint8) if size < _POOLED_BYTES else self._lease(size))
-            .view(dtype)
-            .reshape(shape)
-        )
-        return array, to_torch(array)
+    def for_batch(self) -> Allocate:
+        """Each batch's n-th tensor draws on buffers of its own, so small tensors never take large ones."""
+        numbers = itertools.count()
 
-    def _lease(self, size: int) -> Array:
-        buffer = self._reuse(size) or _map(size)
-        # Every view keeps this very array alive. One taken from a longer-lived array would die too early.
-        lease = np.frombuffer(buffer, np.uint8, size)
-        weakref.finalize(lease, self._returned.append, buffer).atexit = False
-        return lease
+        def allocate(shape: Shape, dtype: np.dtype[Any]) -> tuple[Array, torch.Tensor]:
+            size, free = prod(shape) * dtype.itemsize, self._free[next(numbers)]
+            memory = np.empty(size, np.uint8) if size < _POOLED_BYTES else _lease(free, size)
+            array = memory.view(dtype).reshape(shape)
+            return array, to_torch(array)
 
-    def _reuse(self, size: int) -> mmap.mmap | None:
-        """The smallest free buffer that fits. If none does, a smaller one is let go to bound the pool."""
-        free = sorted(self._returned.copy(), key=len)
-        fitting = [buffer for buffer in free if size <= len(buffer) <= 8 * size]
-        for buffer in fitting or [buffer for buffer in free if size <= 8 * len(buffer) < 8 * size][-1:]:
-            with suppress(ValueError):  # another thread took it
-                self._returned.remove(buffer)
-                return buffer if fitting else None
-        return None
+        return allocate
 
-    def trim(self, keep: int) -> None:
-        """Let go of all free buffers but the `keep` that came back last."""
-        with suppress(IndexError):
-            while len(self._returned) > keep:
-                self._returned.popleft()
+
+def _lease(free: deque[mmap.mmap], size: int) -> Array:
+    try:
+        buffer = free.pop()  # finalizers may run anywhere, so there is no lock
+    except IndexError:
+        buffer = None
+    if buffer is None or not size <= len(buffer) <= 64 * size:
+        buffer = _map(size + min(size // 2, 1 << 28))  # room to grow, which takes no memory until it is used
+    # Every view keeps this very array alive. One taken from a longer-lived array would die too early.
+    lease = np.frombuffer(buffer, np.uint8, size)
+    weakref.finalize(lease, free.append, buffer).atexit = False
+    return lease
 
 
 def _map(size: int) -> mmap.mmap:

@@ -9,9 +9,10 @@ import numpy as np
 import torch
 
 from prefeat.adapters.buffers import Allocate
+from prefeat.store.decoder import run
 from prefeat.store.dtypes import ENCODED, Array, to_torch
 from prefeat.store.errors import UsageError
-from prefeat.store.reader import Job, Stack, run
+from prefeat.store.reader import Job, Stack
 from prefeat.store.views import View, read_values
 
 Sample = Mapping[str, Any]

@@ -29,7 +29,6 @@ COMMIT_MAX_AGE_S = 5.0
 """How long training may go on reading a record that another process has replaced."""
 
 _PROBES = 1024
-_FREE_BUFFERS = 64
 
 
 class Dataset(torch.utils.data.Dataset[Batch]):
@@ -68,10 +67,9 @@ class Dataset(torch.utils.data.Dataset[Batch]):
 
         def read() -> Batch:
             values = columns([self.views(operator.index(index))])
-            tensors = read_views(values, self._buffers, _threads(), always_mask=False)
+            tensors = read_views(values, self._buffers.for_batch(), _threads(), always_mask=False)
             return {name: rows[0] for name, rows in (values | tensors).items()}
 
-        self._buffers.trim(_FREE_BUFFERS)
         return consistently(read, max_age_s=COMMIT_MAX_AGE_S)
 
     def batch(
@@ -84,12 +82,11 @@ class Dataset(torch.utils.data.Dataset[Batch]):
 
         def read() -> Batch:
             values = columns([self.views(index) for index in indices])
-            tensors = read_views(values, allocate or self._buffers, threads or _threads())
+            tensors = read_views(values, allocate or self._buffers.for_batch(), threads or _threads())
             return (
                 values | {n: stack_plain(n, rows) for n, rows in values.items() if n not in tensors} | tensors
             )
 
-        self._buffers.trim(_FREE_BUFFERS)
         return consistently(read, max_age_s=COMMIT_MAX_AGE_S)
 
     def collate(self, samples: Sequence[Sample]) -> Batch:

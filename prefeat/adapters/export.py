@@ -15,11 +15,12 @@ import numpy as np
 from tqdm import tqdm
 
 from prefeat.adapters.containers import Append, Shapes, check_target, new_container
+from prefeat.store.decoder import run
 from prefeat.store.dtypes import Array
 from prefeat.store.errors import MissingError, StorageError, UsageError
 from prefeat.store.labels import check_labels, describe
 from prefeat.store.ledger import FINGERPRINT_BYTES, Status
-from prefeat.store.reader import Stack, run
+from prefeat.store.reader import Stack
 from prefeat.store.schema import Field
 from prefeat.store.stages import StoredStage, consistently
 from prefeat.store.storage import storage_errors

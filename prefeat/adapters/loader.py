@@ -18,8 +18,6 @@ from prefeat.store.errors import UsageError
 from prefeat.store.schema import check_count
 from prefeat.store.threads import default_threads
 
-_FREE_BUFFERS = 256
-
 
 class Loader:
     """Iterates over the batches that `sampler` names, in its order. Each full pass is a new epoch.
@@ -69,9 +67,8 @@ class Loader:
         self.sampler.load_state_dict(state)
 
     def _read(self, indices: Sequence[Any]) -> Callable[[], Any]:
-        allocate = self._transfer.allocate or self._buffers
+        allocate = self._transfer.allocate or self._buffers.for_batch()
         batch = self.data.batch(indices, allocate=allocate, threads=self.threads)
-        self._buffers.trim(_FREE_BUFFERS)
         return self._transfer.start(self.collate(batch) if self.collate else batch)
 
     def __iter__(self) -> Iterator[Any]:

@@ -9,10 +9,11 @@ from typing import NamedTuple, NoReturn
 
 import numpy as np
 
+from prefeat.store.decoder import run
 from prefeat.store.dtypes import Array, all_finite
 from prefeat.store.errors import DamageError, UsageError
 from prefeat.store.ledger import Ledger, Status
-from prefeat.store.reader import Cell, Stack, run
+from prefeat.store.reader import Cell, Stack
 from prefeat.store.stages import NOT_COMMITTED
 from prefeat.store.tiles import ceil_div
 from prefeat.store.views import StoredField, View, decode_value

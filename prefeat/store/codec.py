@@ -9,6 +9,7 @@ from __future__ import annotations
 import multiprocessing
 import struct
 import threading
+from collections.abc import Sequence
 from functools import lru_cache
 from math import gcd
 from typing import Any
@@ -19,9 +20,8 @@ from numcodecs import blosc
 
 from prefeat.store.dtypes import Array, as_bytes, fill_value, is_float
 
-_HEADER = struct.Struct(
-    "<4B3I"
-)  # format, codec format, flags, item bytes, tile bytes, block bytes, frame bytes
+# Format, codec format, flags, item bytes, tile bytes, block bytes and frame bytes.
+_HEADER = struct.Struct("<4B3I")
 _INT = struct.Struct("<I")
 _SHUFFLED, _COPIED, _ZSTD = 0x01, 0x02, 0x80
 
@@ -29,6 +29,10 @@ _SPLIT_ITEMS = 128  # c-blosc keeps a stream per byte plane only in full blocks 
 _BLOCK_BYTES = 512 << 10
 _MAX_BLOCKS = 128
 _COPY_BYTES = 512  # up to here a frame's own overhead eats what compression would gain
+
+
+Parts = list[Any]
+"""Buffers of bytes, yet to be joined."""
 
 
 class BadFrame(ValueError):
@@ -47,7 +51,7 @@ class _Compressors(threading.local):
 _compressors = _Compressors()
 
 
-def _stream(plain: Any, compressor: zstandard.ZstdCompressor | None) -> list[Any]:
+def _stream(plain: Any, compressor: zstandard.ZstdCompressor | None) -> Parts:
     """A length and the bytes. A length equal to the plain one tells the decoder that they are stored."""
     packed = compressor.compress(plain) if compressor else plain
     kept = packed if len(packed) < len(plain) else plain
@@ -60,23 +64,32 @@ def _compresses(plane: Array) -> bool:
     return len(_compressors.general.compress(sample)) < 0.9 * len(sample)
 
 
-def _block(items: Array, *, split: bool = True, padding: bool = False) -> bytes:
+def _plane(items: Array, byte: int) -> Array:
+    """One byte of each item. NumPy narrows integers many times faster than it copies with a stride."""
+    plane = np.empty(len(items), np.uint8)
+    shifted = as_bytes(items)[byte:]
+    plane[:-1] = shifted[: items.nbytes - items.itemsize].view(f"<u{items.itemsize}")
+    plane[-1] = shifted[items.nbytes - items.itemsize]
+    return plane
+
+
+def _block(items: Array, *, split: bool = True, padding: bool = False) -> Parts:
     size = items.itemsize
     if not split or len(items) < _SPLIT_ITEMS:
-        return b"".join(_stream(as_bytes(items).reshape(-1, size).T.tobytes(), _compressors.general))
-    bits, noisy = items.view(f"u{size}"), is_float(items.dtype) and not padding
+        return _stream(as_bytes(items).reshape(-1, size).T.tobytes(), _compressors.general)
+    noisy = is_float(items.dtype) and not padding
     parts = []
     for byte in range(size):
-        plane = (bits >> 8 * byte if byte else bits).astype(np.uint8)
+        plane = _plane(items, byte)
         if noisy and byte == size - 1:
             parts += _stream(plane, _compressors.entropy)
         else:
             parts += _stream(plane, _compressors.general if not noisy or _compresses(plane) else None)
-    return b"".join(parts)
+    return parts
 
 
 @lru_cache(maxsize=4096)
-def _padding_block(dtype: np.dtype[Any], count: int, split: bool) -> bytes:
+def _padding_block(dtype: np.dtype[Any], count: int, split: bool) -> Parts:
     return _block(np.full(count, fill_value(dtype)), split=split, padding=True)
 
 
@@ -109,9 +122,9 @@ def encode(items: Array, tile_items: int) -> bytes:
     end, starts = _HEADER.size + _INT.size * sum(uses for _, uses in bodies), []
     for body, uses in bodies:
         starts.append(_INT.pack(end) * uses)
-        end += len(body)
+        end += sum(map(len, body))
     header = _HEADER.pack(2, 1, _ZSTD | _SHUFFLED, size, tile_bytes, block_items * size, end)
-    return b"".join([header, *starts, *(body for body, _ in bodies)])
+    return b"".join([header, *starts, *(part for body, _ in bodies for part in body)])
 
 
 def max_frame_bytes(tile_bytes: int) -> int:
@@ -143,6 +156,50 @@ def decode(frame: memoryview, tile_bytes: int, out: memoryview) -> None:
         raise BadFrame(str(error)) from error
     if target is not out:
         out[:] = target[:wanted]
+
+
+def decode_together(
+    content: memoryview,
+    starts: Array,
+    sizes: Array,
+    dtype: np.dtype[Any],
+    tile_bytes: int,
+    outs: Sequence[memoryview],
+) -> bool:
+    """`decode` many small frames in `content` by one call, or return False if they do not allow it.
+
+    Setting Blosc up takes longer than decoding a few kilobytes. Joined zstd frames are one zstd stream, so
+    the first blocks of many frames, joined plane by plane, are one block.
+    """
+    size, ends = dtype.itemsize, starts + sizes
+    if sizes.min() < _HEADER.size + _INT.size:
+        return False
+    words = np.ndarray(len(content) - 3, "<u4", content, strides=(1,))
+    kind, plain, block, stored, first = words[starts + np.arange(0, 20, 4)[:, None]].astype(np.int64)
+    sound = (plain == tile_bytes) & (stored == sizes) & (block <= tile_bytes) & (block % size == 0)
+    split = (kind == _INT.unpack(bytes([2, 1, _ZSTD | _SHUFFLED, size]))[0]) & (block >= _SPLIT_ITEMS * size)
+    if not (sound & split & (block == list(map(len, outs)))).all():
+        return False
+    at, total = starts + first, int(block.sum())
+    streams: Parts = []
+    for _ in range(size):
+        lengths = words[np.minimum(at, len(words) - 1)]
+        begin, at = at + _INT.size, at + _INT.size + lengths
+        if (at > ends).any() or not ((lengths * size == block).all() or (lengths * size < block).all()):
+            return False
+        streams.append(_INT.pack(int(lengths.sum())))
+        streams += [content[a:b] for a, b in zip(begin.tolist(), at.tolist(), strict=True)]
+    body = b"".join(streams)
+    head = _HEADER.pack(2, 1, _ZSTD | _SHUFFLED, size, total, total, _HEADER.size + _INT.size + len(body))
+    joined = np.empty(total, np.uint8).data
+    try:
+        blosc.decompress(b"".join([head, _INT.pack(_HEADER.size + _INT.size), body]), joined)
+    except (RuntimeError, ValueError):
+        return False
+    start = 0
+    for out in outs:
+        out[:] = joined[start : (start := start + len(out))]
+    return True
 
 
 def _start_blosc() -> None:

@@ -90,9 +90,7 @@ def check_finite(array: Array) -> None:
 
 
 def cast(array: Array, dtype: np.dtype[Any], *, rounding: bool) -> Array:
-    """A C-contiguous copy in `dtype`. Refuses overflow, and any other change unless `rounding` a float."""
-    if array.dtype == dtype:
-        return np.array(array, order="C")
+    """A copy in another type. Refuses overflow, and any other change unless `rounding` a float."""
     with np.errstate(all="ignore"):
         result = array.astype(dtype, order="C")
         if not all_finite(result):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
@@ -54,6 +55,7 @@ class Queue:
 class Encoder:
     def __init__(self) -> None:
         self._queue = Queue(default_threads(), _QUEUE_BYTES)
+        self._spare: defaultdict[int, list[Array]] = defaultdict(list)
         self.error: OSError | None = None
         """A write that failed in the background, so that the next put can stop the teacher."""
 
@@ -63,15 +65,30 @@ class Encoder:
         """Copy and check `array` a tile at a time, and queue each. `checked` says that it is finite."""
         tiles: CellTiles = []
         for piece in pieces(array.shape, None, layout.tile, layout.grid, array.shape[1:]):
-            part = cast(
-                array[piece.target] if array.ndim else array, layout.dtype, rounding=layout.field.round
-            )
+            part, spare = array[piece.target] if array.ndim else array, None
+            if part.dtype != layout.dtype:
+                part = cast(part, layout.dtype, rounding=layout.field.round)
+            elif part.nbytes >= _THREADED_TILE_BYTES:
+                part, spare = self._copy(part)
             if layout.field.finite and not checked:
                 check_finite(part)
-            tiles.append((piece.tile, self._start(layout, piece, part, file)))
+            tiles.append((piece.tile, self._start(layout, piece, part, file, spare)))
         return tiles
 
-    def _start(self, layout: FieldLayout, piece: Piece, part: Array, file: StagedFile) -> Tile | Future[Tile]:
+    def _copy(self, part: Array) -> tuple[Array, Array]:
+        """A copy, and the memory that holds it. Fresh pages would cost more than the copying does."""
+        size = 1 << (part.nbytes - 1).bit_length()
+        try:
+            memory = self._spare[size].pop()
+        except IndexError:
+            memory = np.empty(size, np.uint8)
+        copy = memory[: part.nbytes].view(part.dtype).reshape(part.shape)
+        copy[...] = part
+        return copy, memory
+
+    def _start(
+        self, layout: FieldLayout, piece: Piece, part: Array, file: StagedFile, spare: Array | None
+    ) -> Tile | Future[Tile]:
         if part.nbytes < _THREADED_TILE_BYTES:
             return file.append(_encode(layout, piece, part))
 
@@ -82,11 +99,15 @@ class Encoder:
                 if not file.dropped:
                     self.error = error
                 raise
+            finally:
+                if spare is not None and len(free := self._spare[len(spare)]) * len(spare) < _QUEUE_BYTES:
+                    free.append(spare)
 
         return self._queue.submit(write, part.nbytes)
 
     def close(self) -> None:
         self._queue.close()
+        self._spare.clear()
 
 
 def _encode(layout: FieldLayout, piece: Piece, part: Array) -> bytes | memoryview:
@@ -94,5 +115,5 @@ def _encode(layout: FieldLayout, piece: Piece, part: Array) -> bytes | memoryvie
         tile = np.full(layout.tile, fill_value(layout.dtype))
         tile[piece.source] = part
         part = tile
-    items, count = part.reshape(-1)[: piece.items], layout.tile_bytes // part.itemsize
+    items, count = part.ravel()[: piece.items], layout.tile_bytes // part.itemsize
     return codec.encode(items, count) if layout.compress else as_bytes(codec.pad(items, count)).data

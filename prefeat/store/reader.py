@@ -1,23 +1,20 @@
-"""The one read path: find the cells, plan their tiles, then run the plan."""
+"""The first half of the one read path: find the cells, and plan their tiles. The decoder runs the plan."""
 
 from __future__ import annotations
 
 import os
-import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from math import prod
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from prefeat.store import codec
 from prefeat.store.dtypes import Array, as_bytes
 from prefeat.store.errors import UsageError
 from prefeat.store.ledger import Ledger
-from prefeat.store.shards import NO_TILE, ShardIndex, read_tile
-from prefeat.store.stages import BAD_TILE, NOT_COMMITTED
+from prefeat.store.shards import NO_TILE, ShardIndex
+from prefeat.store.stages import NOT_COMMITTED
 from prefeat.store.storage import File
-from prefeat.store.threads import share_work
 from prefeat.store.tiles import Origin, Piece, Shape, pieces
 
 if TYPE_CHECKING:
@@ -30,9 +27,6 @@ Job = tuple[File, int, int, int, Any, Piece | None, Cell]
 """A tile's file, offset, size and checksum; its bytes in the output, or an array and the piece for it."""
 
 MEMORY_BYTES = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-_GROUP_BYTES = 1 << 20
-_WAVE_BYTES = 256 << 20
-_THREADED_TILE_BYTES = 32 << 10  # below this, threads only fight over the interpreter
 
 
 class Stack:
@@ -169,65 +163,3 @@ def _pad(cell: Array, shape: Shape, fill: object) -> None:
             else:
                 rest.view(np.uint8).fill(0)
         inside = (*inside, slice(size))
-
-
-def run(jobs: Sequence[Job], threads: int) -> None:
-    """Read, check and decode the tiles into their places."""
-    for wave in _groups(jobs, _WAVE_BYTES) if jobs and not _is_local(jobs[0]) else [jobs]:
-        if wave and not _is_local(wave[0]):
-            held = wave[0][6][0].stage.storage.prefetch(job[:4] for job in wave)
-            wave = [(held.get(job[0], job[0]), *job[1:]) for job in wave]
-        if threads > 1 and sum(job[2] for job in wave) > _THREADED_TILE_BYTES * len(wave):
-            share_work(_run_group, list(_groups(wave, _GROUP_BYTES)), threads)
-        else:
-            _run_group(wave)
-
-
-def _is_local(job: Job) -> bool:
-    return job[6][0].stage.storage.is_local
-
-
-def _groups(jobs: Sequence[Job], limit_bytes: int) -> Iterator[Sequence[Job]]:
-    start = size = 0
-    for end, job in enumerate(jobs, 1):
-        size += job[2]
-        if size >= limit_bytes or end == len(jobs):
-            yield jobs[start:end]
-            start, size = end, 0
-
-
-class _Scratch(threading.local):
-    stored = memoryview(bytearray())
-
-    def grow(self, size: int) -> memoryview:
-        self.stored = np.empty(size + size // 4, np.uint8).data
-        return self.stored
-
-
-_scratch = _Scratch()
-
-
-def _run_group(jobs: Sequence[Job]) -> None:
-    stored = _scratch.stored
-    for file, offset, size, crc, target, piece, cell in jobs:
-        layout = cell[0].layout
-        if size > len(stored):
-            stored = _scratch.grow(size)
-        if piece is None:
-            plain = target
-        else:
-            tile = np.empty(layout.tile, layout.dtype)
-            plain = as_bytes(tile).data[: piece.items * tile.itemsize]
-        try:
-            if not layout.compress:
-                sound = read_tile(file, offset, crc, stored[: size - len(plain)], plain)
-            elif sound := read_tile(file, offset, crc, stored[:size]):
-                codec.decode(stored[: size - 4], layout.tile_bytes, plain)
-        except codec.BadFrame as error:
-            cell[0].doubt(cell, f"has a tile that cannot be decoded ({error})")
-        except OSError as error:
-            cell[0].doubt(cell, error)
-        if not sound:
-            cell[0].doubt(cell, BAD_TILE)
-        if piece is not None:
-            target[piece.target] = tile[piece.source]

@@ -17,6 +17,7 @@ from fsspec.spec import AbstractBufferedFile
 
 from prefeat.store.connection import MAX_REQUESTS, Connection, http_status
 from prefeat.store.errors import DamageError, StorageError, UsageError
+from prefeat.store.reader import Job
 from prefeat.store.remote_file import RemoteFile, pool
 from prefeat.store.shards import Tile
 from prefeat.store.signed import SIGNED_FOR_S, SignedReads, is_plain
@@ -175,9 +176,9 @@ class RemoteStorage(Storage):
             for call in ahead:
                 call.cancel()
 
-    def prefetch(self, tiles: Iterable[tuple[File, int, int, int]]) -> Mapping[File, File]:
+    def prefetch(self, jobs: Sequence[Job]) -> Mapping[File, File]:
         wanted: dict[RemoteFile, set[Tile]] = defaultdict(set)
-        for file, offset, size, crc in tiles:
+        for file, offset, size, crc, *_ in jobs:
             if isinstance(file, RemoteFile):  # a batch may read a local store too
                 wanted[file].add(Tile(offset, size, crc))
         return {file: file.fetch(its) for file, its in wanted.items()}

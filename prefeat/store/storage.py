@@ -7,18 +7,21 @@ import os
 import stat
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, TypeVar
 
 from prefeat.store.errors import DamageError, StorageError
 
 if TYPE_CHECKING:
+    from prefeat.store.reader import Job
     from prefeat.store.shards import ShardIndex
 
 A = TypeVar("A")
 B = TypeVar("B")
 
 ABSENT = (FileNotFoundError, NotADirectoryError)
+
+_PROBES = 4
 
 
 def is_url(location: object) -> bool:
@@ -90,9 +93,9 @@ class Storage(ABC):
         """Apply a function that mostly waits for this storage, as many at once as pays."""
         return map(function, items)
 
-    def prefetch(self, tiles: Iterable[tuple[File, int, int, int]]) -> Mapping[File, File]:
-        """Fetch (file, offset, size, crc) tiles together. Returns stand-ins that serve them from memory."""
-        return {}
+    @abstractmethod
+    def prefetch(self, jobs: Sequence[Job]) -> Mapping[File, File]:
+        """Ask for all these tiles at once. Returns any stand-ins for files that serve them from memory."""
 
 
 class LocalFile(File):
@@ -103,6 +106,13 @@ class LocalFile(File):
 
     def read_into(self, buffers: Sequence[memoryview], offset: int) -> int:
         return os.preadv(self.descriptor, buffers, offset)
+
+    def is_cached(self, offset: int) -> bool:
+        """Whether a byte is known to be in memory. Some file systems cannot tell."""
+        try:
+            return bool(os.preadv(self.descriptor, [bytearray(1)], offset, os.RWF_NOWAIT))
+        except OSError:
+            return False
 
     def __del__(self, close: Callable[[int], None] = os.close) -> None:
         close(self.descriptor)
@@ -153,3 +163,15 @@ class LocalStorage(Storage):
     def open(self, path: str, size: int) -> File | None:
         opened = self._open(path)
         return opened[0] if opened and opened[1] == size else None
+
+    def prefetch(self, jobs: Sequence[Job]) -> Mapping[File, File]:
+        """A disk serves many requests at once. Asking is not free, so a few tiles tell if there is need."""
+        if len(jobs) < _PROBES or not hasattr(os, "RWF_NOWAIT"):
+            return {}
+        probes = ((job[0], job[1] + job[2] // 2) for job in jobs[:: len(jobs) // _PROBES])
+        if not all(file.is_cached(middle) for file, middle in probes if isinstance(file, LocalFile)):
+            with suppress(OSError):  # the read itself reports it
+                for file, offset, size, *_ in jobs:
+                    if isinstance(file, LocalFile):  # a batch may read a store at a URL too
+                        os.posix_fadvise(file.descriptor, offset, size, os.POSIX_FADV_WILLNEED)
+        return {}

@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 
 from prefeat.store.catalog import Catalog
+from prefeat.store.decoder import run
 from prefeat.store.dtypes import ENCODED, Array, to_torch
 from prefeat.store.errors import DamageError, LabelError, MissingError, UsageError
 from prefeat.store.ledger import Ledger
-from prefeat.store.reader import Cell, Stack, run
+from prefeat.store.reader import Cell, Stack
 from prefeat.store.schema import check_count
 from prefeat.store.stages import Restart, StoredStage, consistently, damaged
 from prefeat.store.threads import default_threads

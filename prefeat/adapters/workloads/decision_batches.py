@@ -92,7 +92,7 @@ class DecisionExamples(Dataset):
         if not samples:
             raise UsageError("a batch needs at least one sample")
         examples, feats = zip(*samples, strict=True)
-        return decision_batch(examples, _pad_rows(feats, self._buffers), self.type_ids)
+        return decision_batch(examples, _pad_rows(feats, self._buffers.for_batch()), self.type_ids)
 
 
 def _pad_rows(feats: Sequence[torch.Tensor], allocate: Allocate) -> torch.Tensor:

@@ -131,13 +131,14 @@ class PredictorSamples(Dataset):
         return self._read(keys, allocate, threads) | about
 
     def _read(self, keys: Sequence[Any], allocate: Allocate | None, threads: int | None) -> Batch:
+        allocate = allocate or self._buffers.for_batch()
         batch: Batch = super().batch(keys, allocate=allocate, threads=threads)
         batch["history_prefeature"] = batch["history_prefeature"].flatten(1, 2)
         distances = (batch["timestep"].float() - batch["anchor_timestep"].float()).abs()
         batch["anchor_distance"] = distances.reshape(len(keys), -1).mean(dim=1)
         if "previous_hidden" not in batch:
             shape, dtype = tuple(batch["target_hidden"].shape), self.store["hidden"].dtype
-            _, memory = (allocate or self._buffers)(shape, dtype)
+            _, memory = allocate(shape, dtype)
             batch["previous_hidden"] = memory.zero_()
         return batch
 
