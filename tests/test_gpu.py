@@ -22,7 +22,7 @@ def one_field(path, field, count=1):
     return pf.create(path, {"case": range(count)}).writer(pf.Stage("s", per="case", fields={"x": field}))
 
 
-def test_each_gpu_gets_one_pinned_worker(tmp_path, monkeypatch):
+def test_each_gpu_gets_one_pinned_worker(tmp_path):
     class OnGpu(Scripted):
         def load(self, device):
             self.log("load", [device, os.environ["CUDA_VISIBLE_DEVICES"], torch.cuda.device_count()])
@@ -31,7 +31,6 @@ def test_each_gpu_gets_one_pinned_worker(tmp_path, monkeypatch):
         def act(self, text, record):
             record.put("x", torch.from_numpy(value_of(text)).to(self.device))
 
-    monkeypatch.syspath_prepend(os.path.dirname(__file__))
     teacher, inputs = OnGpu(tmp_path / "diary"), rows(16 * len(visible_gpus()))
     assert pf.build(tmp_path / "store", teacher, inputs).ok
     assert sorted(teacher.logged("load")) == [["cuda:0", gpu, 1] for gpu in sorted(visible_gpus())]
