@@ -1,4 +1,4 @@
-"""Writing and reading rollouts with every call of the public API, at a real world model's width and maximum."""
+"""Writing and reading rollouts through the public API, at a real world model's width and maximum."""
 
 import subprocess
 import sys
@@ -67,5 +67,5 @@ def test_rollouts_go_from_two_ranks_into_batches(tmp_path):
 
 
 def test_importing_prefeat_loads_neither_torch_nor_dask():
-    script = "import prefeat, sys; print([name for name in ('torch', 'dask', 'av', 'xarray') if name in sys.modules])"
+    script = "import prefeat, sys; print(list({'torch', 'dask', 'av', 'xarray'} & sys.modules.keys()))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"
