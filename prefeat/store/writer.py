@@ -287,6 +287,9 @@ class Writer:
             self._closed = True
         try:
             self.flush()
+        except (KeyboardInterrupt, SystemExit):
+            self._queue_commits()  # the signal may have come before all were queued
+            raise
         finally:
             self._committer.shutdown()
             self._gpu_queue.close()

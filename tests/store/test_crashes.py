@@ -254,6 +254,18 @@ def test_a_signal_commits_the_finished_records(tmp_path, number, error):
     assert (runs.zarr_contents(tmp_path), runs.staging(tmp_path)) == ({"c0": 1, "c3": 1}, [])
 
 
+def test_an_interrupt_as_the_writer_begins_to_close_loses_no_shard(tmp_path, monkeypatch):
+    def interrupt(*_):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt), runs.create(tmp_path).writer(runs.STAGE) as writer:
+        runs.put(writer, "c0")
+        runs.put(writer, "c3")
+        monkeypatch.setattr(writer._committer, "submit", interrupt)
+    assert (runs.zarr_contents(tmp_path), runs.staging(tmp_path)) == ({"c0": 1, "c3": 1}, [])
+
+
 class PowerLoss:
     """Follows what a power loss would forget: unsynced bytes, and names in unsynced folders."""
 
