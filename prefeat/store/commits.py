@@ -211,6 +211,8 @@ class Staging:
         disk.sync(os.path.dirname(self.folder))
         with suppress(FileExistsError):  # a retried NFS request reports its own success like this
             os.link(disk.path(f"{self.folder}/{_DRAFT}"), disk.path(log.path(self.generation)))
+        with suppress(OSError):  # xarray names its Dask chunks by the root's time, and would reuse older ones
+            os.utime(disk.location)
 
     def drop(self) -> None:
         """Delete the folder, unless it was committed. If that cannot be told, it is left for a cleaner."""

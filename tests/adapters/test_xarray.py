@@ -1,4 +1,5 @@
 import itertools
+import os
 import pickle
 
 import numpy as np
@@ -245,3 +246,14 @@ def test_a_worker_reduces_ten_times_its_memory_limit(tmp_path):
         workers = set(client.nthreads())
         assert lazy(tmp_path / "s").x.mean(skipna=False).compute() == pytest.approx(2)
         assert set(client.nthreads()) == workers  # none was killed and replaced
+
+
+def test_two_openings_of_a_growing_store_differ_in_one_graph(tmp_path):
+    store = write_cells(tmp_path, [noise(4), noise(4)], {"width": 4})
+    with store.writer(store.stages["s"]) as writer:
+        writer.discard([{"case": 1}])
+        os.utime(tmp_path, (0, 0))  # file times are too coarse for a test that takes milliseconds
+        before = lazy(tmp_path)
+        with writer.record(case=1) as record:
+            record.put("x", noise(4))
+    assert (lazy(tmp_path).x.count() - before.x.count()).compute() == 4
