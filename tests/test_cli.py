@@ -138,7 +138,7 @@ def test_a_signal_commits_finished_records_and_waits_for_no_batch(tmp_path, work
     with running(*command, stderr=subprocess.PIPE) as process:
         (pid,) = wait_until(lambda: Scripted("diary").logged("waiting"))
         teacher = psutil.Process(pid)
-        assert not pf.open("store").done()
+        assert not pf.open("store").status()[:6].any()
         send(process.pid, number)
         errors = process.communicate(timeout=60)[1]  # the teacher itself would wait for minutes
         assert process.returncode == 128 + number and "Traceback" not in errors, errors

@@ -228,6 +228,17 @@ def test_an_input_that_kills_its_worker_fails_alone(cluster, path, diary, fault)
     assert_holds(path, inputs[:10] + inputs[11:])
 
 
+def test_a_worker_under_a_nanny_commits_on_sigterm(cluster, path, diary, background):
+    teacher, inputs = Scripted(diary, per_shard=40), rows(40, c3="wait")
+    build = background(cluster.build, path, teacher, inputs)
+    (pid,) = wait_until(lambda: teacher.logged("waiting"))
+    os.kill(pid, signal.SIGTERM)
+    wait_until(lambda: not psutil.pid_exists(pid))
+    (diary / "go").touch()
+    assert build.result().ok and teacher.seen().count("c2") == 1
+    assert_holds(path, inputs)
+
+
 def test_workers_die_and_join_late_and_then_the_scheduler_dies(diary, tmp_path, background):
     teacher, inputs = Scripted(diary, per_shard=40), rows(40, c7="wait")
 
@@ -244,7 +255,7 @@ def test_workers_die_and_join_late_and_then_the_scheduler_dies(diary, tmp_path, 
             build = start_build(path := tmp_path / number.name)
             worker.send_signal(number)
             worker.wait(60)
-            assert len(pf.open(path).done()) == committed
+            assert pf.open(path).status()[:8].sum() == committed
             (diary / "go").touch()
             worker = cluster.add_worker("--no-nanny")
             assert build.result().ok and build.result().built == 40
