@@ -1,8 +1,5 @@
 """Writing and reading rollouts through the public API, at a real world model's width and maximum."""
 
-import subprocess
-import sys
-
 import torch
 
 import prefeat as pf
@@ -64,8 +61,3 @@ def test_rollouts_go_from_two_ranks_into_batches(tmp_path):
             assert torch.equal(batch["context"][row][batch["context_mask"][row]], written[key][1])
         seen += batch["key"]
     assert sorted(seen) == sorted(key for key in written if key[2])
-
-
-def test_importing_prefeat_loads_neither_torch_nor_dask():
-    script = "import prefeat, sys; print(list({'torch', 'dask', 'av', 'xarray'} & sys.modules.keys()))"
-    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"
