@@ -8,7 +8,7 @@ import subprocess
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from functools import cache
+from functools import cache, partial
 from math import prod
 from pathlib import Path
 
@@ -193,12 +193,13 @@ def lmdb_contender(folder):
 
 def litdata_contender(folder):
     folder.mkdir()
-    writer = Cache(str(folder), chunk_bytes="64MB")
+    connect = partial(Cache, str(folder), chunk_bytes="64MB")
+    writer = connect()
     for number, cell in enumerate(CELLS):
         writer[number] = bits(*cell).reshape(1, -1).view(np.int16)
     writer.done()
     writer.merge()
-    numbers, opened = {cell: number for number, cell in enumerate(CELLS)}, cache(lambda: Cache(str(folder)))
+    numbers, opened = {cell: number for number, cell in enumerate(CELLS)}, cache(connect)
     read = stacked(lambda *cell: torch.from_numpy(opened()[numbers[cell]]))
     return Contender("LitData", folder, data_loader(read, NAMES, 0), opened.cache_clear)
 
