@@ -17,6 +17,7 @@ from prefeat.adapters.transfer import Transfer
 from prefeat.store.errors import UsageError
 from prefeat.store.schema import check_count
 from prefeat.store.threads import default_threads
+from prefeat.store.tiles import ceil_div
 
 
 class Loader:
@@ -68,7 +69,7 @@ class Loader:
 
     def _read(self, indices: Sequence[Any]) -> Callable[[], Any]:
         allocate = self._transfer.allocate or self._buffers.for_batch()
-        batch = self.data.batch(indices, allocate=allocate, threads=self.threads)
+        batch = self.data.batch(indices, allocate=allocate, threads=ceil_div(self.threads, self.prefetch))
         return self._transfer.start(self.collate(batch) if self.collate else batch)
 
     def __iter__(self) -> Iterator[Any]:

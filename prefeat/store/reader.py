@@ -28,6 +28,9 @@ Job = tuple[File, int, int, int, Any, Piece | None, Cell]
 
 MEMORY_BYTES = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
+_ZEROS = np.zeros(1 << 20, np.uint8).data
+"""For short padding. NumPy would let go of the interpreter to fill it, and waiting to go on takes longer."""
+
 
 class Stack:
     """Views that are read into one array, of shape [view, *kept dimensions, *tensor axes].
@@ -104,15 +107,15 @@ class Stack:
                     (shape, origin, layout),
                     pieces(shape, origin, layout.tile, layout.grid, row_shape),
                 )
+            base = row * cell_bytes
             if shape != self.cell_shape:
-                _pad(rows[row], shape, fill)
+                rest = flat[base + prod(shape) * item : base + cell_bytes]
+                if not fill and shape[1:] == row_shape and len(rest) <= len(_ZEROS):
+                    rest[:] = _ZEROS[: len(rest)]
+                else:
+                    _pad(rows[row], shape, fill)
             file, index = files[field, ledger]
-            places, crcs, number, base = (
-                index.places,
-                index.crcs,
-                number * layout.tiles_per_cell,
-                row * cell_bytes,
-            )
+            places, crcs, number = index.places, index.crcs, number * layout.tiles_per_cell
             for piece in parts:
                 at = number + piece.tile
                 if (offset := places[2 * at]) == NO_TILE:
