@@ -15,6 +15,8 @@ import numpy as np
 Batches = Sequence[Sequence[Any]]
 """Each batch's samples."""
 
+STATES = ("warm", "cold")
+
 
 @dataclass
 class Contender:
@@ -85,22 +87,19 @@ def race(
         if contender.run(passes[0], True) != expected:
             raise SystemExit(f"{contender.name} and {contenders[0].name} returned different bits")
 
-    def timed(contender: Contender, cold: bool) -> float:
-        total = 0.0
-        for batches in passes:
-            if cold:
-                for sharer in (other for other in contenders if other.folder == contender.folder):
-                    sharer.release()
-                evict(contender.folder)
-            else:
-                contender.run(batches, False)
-            total += seconds(contender.run, batches, False)
-        return total
+    def warm_and_cold(contender: Contender, batches: Batches) -> tuple[float, float]:
+        """The cold run gets the pages that the warm one had: a virtual machine is slow to give new ones."""
+        contender.run(batches, False)
+        warm = seconds(contender.run, batches, False)
+        for sharer in (other for other in contenders if other.folder == contender.folder):
+            sharer.release()
+        evict(contender.folder)
+        return warm, seconds(contender.run, batches, False)
 
-    return {
-        state: medians({c.name: lambda c=c, cold=state == "cold": timed(c, cold) for c in contenders}, rounds)
-        for state in ("warm", "cold")
-    }
+    taken = [[[warm_and_cold(c, batches) for batches in passes] for c in contenders] for _ in range(rounds)]
+    by_state = np.median(np.sum(taken, axis=2), axis=0).T.tolist()
+    names = [contender.name for contender in contenders]
+    return {state: dict(zip(names, row, strict=True)) for state, row in zip(STATES, by_state, strict=True)}
 
 
 def print_table(title: str, columns: dict[str, dict[str, float]]) -> None:

@@ -4,6 +4,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 
+import numpy as np
 import psutil
 import torch
 from activations import activations
@@ -31,17 +32,20 @@ def _peak_mb():
 
 
 def waiting(folder):
-    """The step leaves the CPUs free, as a GPU's does. Epochs start cold, and their starts count."""
-    loader, stepped, elapsed = _loader(folder), 0.0, 0.0
-    for _ in range(2):
+    """The step leaves the CPUs free, as a GPU's does. Epochs start cold."""
+    loader, waits = _loader(folder), [[], []]
+    for epoch in waits:
         evict(folder)
-        started = time.perf_counter()
+        asked = time.perf_counter()
         for _batch in loader:
-            before = time.perf_counter()
+            epoch.append(time.perf_counter() - asked)
             time.sleep(STEP_S)
-            stepped += time.perf_counter() - before
-        elapsed += time.perf_counter() - started
-    return {f"waiting beside a step of {STEP_S} s, %": 100 * (elapsed / stepped - 1)}
+            asked = time.perf_counter()
+    shares = 100 * np.array(waits) / STEP_S
+    return {
+        f"waiting beside a step of {STEP_S} s, in epochs of {len(loader)} steps, %": shares.mean(),
+        "the same without each epoch's first batch, %": shares[:, 1:].mean(),
+    }
 
 
 def ten_epochs(folder):
@@ -73,7 +77,7 @@ def large_record(folder):
 
 
 def run(scratch, rounds):
-    write_prefeat(scratch / "samples", compress=True, prompts=4)
+    write_prefeat(scratch / "samples", compress=True)
     found = {}
     for measure, name in [(waiting, "samples"), (ten_epochs, "samples"), (large_record, "record")]:
         with ProcessPoolExecutor(1, get_context("spawn")) as fresh:

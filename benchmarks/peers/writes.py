@@ -64,10 +64,12 @@ def run(scratch, rounds):
     raw_bytes, sizes = sum(itertools.starmap(cell_bytes, WRITTEN)), {}
 
     def timed(name):
-        os.sync()
-        taken = seconds(writers[name], scratch / "written")
-        sizes[name] = size_bytes(scratch / "written") / raw_bytes
-        shutil.rmtree(scratch / "written")
+        """The second run gets the pages that the first had: a virtual machine is slow to give new ones."""
+        for _ in range(2):
+            os.sync()
+            taken = seconds(writers[name], scratch / "written")
+            sizes[name] = size_bytes(scratch / "written") / raw_bytes
+            shutil.rmtree(scratch / "written")
         return taken
 
     taken = medians({name: lambda name=name: timed(name) for name in writers}, rounds)

@@ -3,25 +3,31 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from math import prod
-from typing import overload
+from typing import Any, overload
 
 import numpy as np
 
 from prefeat.store.dtypes import Array
-from prefeat.store.labels import Key, Label
+from prefeat.store.labels import Dimension, Key, Label
 from prefeat.store.tiles import strides
 
 
 class Keys(Sequence[Key]):
     """Every combination of the labels, in row-major order: the last dimension changes fastest."""
 
-    def __init__(self, labels: Mapping[str, Sequence[Label]]) -> None:
+    def __init__(self, labels: Mapping[str, Sequence[Label]], whole: Iterable[Dimension] = ()) -> None:
+        """`whole` are dimensions that have just these labels, so that they can hand them out themselves."""
         self.labels = dict(labels)
+        getters: dict[str, Callable[[int], Label]] = {n: x.__getitem__ for n, x in self.labels.items()}
+        getters |= {dim.name: dim.label for dim in whole if not isinstance(dim.labels, range)}
         shape = [len(values) for values in self.labels.values()]
-        self._axes = list(zip(self.labels, self.labels.values(), strides(shape), shape, strict=True))
+        self._axes = list(zip(getters, getters.values(), strides(shape), shape, strict=True))
         self._count = prod(shape)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Keys, (self.labels,)
 
     def __len__(self) -> int:
         return self._count
@@ -37,8 +43,8 @@ class Keys(Sequence[Key]):
         if not -self._count <= index < self._count:
             raise IndexError(f"key {index} is out of range for {self._count:,} keys")
         key = {}
-        for name, labels, step, size in self._axes:
-            key[name] = labels[index // step % size]
+        for name, label, step, size in self._axes:
+            key[name] = label(index // step % size)
         return key
 
     def codes(self, name: str) -> Array:

@@ -158,6 +158,12 @@ class Dimension:
             self._labels = labels
         return self._labels
 
+    def label(self, position: int) -> Label:
+        """The label at a position. Finding it again needs no index of all labels, which is slow to make."""
+        label = self.labels[position]
+        self._positions[label] = position
+        return label
+
     def find(self, label: Label) -> int | None:
         """The label's position."""
         position = self._positions.get(label)

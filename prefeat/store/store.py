@@ -71,15 +71,17 @@ class Store:
 
     def keys(self, /, **labels: Any) -> Keys:
         """The lazy product of these labels, in the order given. `...` stands for all of a dimension's."""
-        chosen = {}
+        chosen, whole = {}, []
         for name, wanted in (labels or dict.fromkeys(self.catalog.dimensions, ...)).items():
             dimension = self.catalog.dimension(name)
             at = self.catalog.select(dimension, wanted, "the store")
             known = dimension.labels
-            chosen[name] = (
-                known if wanted is ... else [known[i] for i in ([at] if isinstance(at, int) else at)]
-            )
-        return Keys(chosen)
+            if wanted is ...:
+                chosen[name] = known
+                whole.append(dimension)
+            else:
+                chosen[name] = [known[i] for i in ([at] if isinstance(at, int) else at)]
+        return Keys(chosen, whole)
 
     def stored_stage(self, name: str | None = None) -> StoredStage:
         """A stage's shards and commits, for adapters."""

@@ -5,6 +5,7 @@ import sys
 
 import numpy as np
 import pytest
+import runs
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from stores import noise, same_bits, write_cells
@@ -167,3 +168,19 @@ multiprocessing.set_start_method("spawn")
 print(sorted({"torch", "dask", "distributed", "xarray", "av", "pyarrow"} & set(sys.modules)))
 """
     assert subprocess.check_output([sys.executable, "-c", program, tmp_path], text=True) == "[]\n"
+
+
+def test_keys_find_their_own_cells_before_and_after_other_labels_are_looked_up(tmp_path):
+    runs.build(tmp_path, 5)
+    store = pf.open(tmp_path)
+    keys = store.keys(case=..., step=...)
+
+    def read(key):
+        return store["x"].at(**key).numpy().tolist()
+
+    assert read(keys[7]) == [1, 3, 1]
+    assert read({"case": "c1", "step": 0}) == [1, 1, 0]
+    store.append("case", ["c5"])
+    runs.write(tmp_path, ["c5"])
+    assert [read(keys[-1]), read({"case": "c5", "step": 1})] == [[1, 4, 1], [1, 5, 1]]
+    assert list(pickle.loads(pickle.dumps(keys))) == list(keys) and len(keys) == 10
