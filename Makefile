@@ -1,6 +1,8 @@
 # Each target sets up .venv first.
 PYTHON ?= python3
 BIN := .venv/bin
+# Installing compiles nothing, so the first import must keep its bytecode.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint bench
 

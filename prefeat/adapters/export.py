@@ -32,7 +32,7 @@ FORMAT = 1
 ABOUT = "_about"
 INPUTS, PRESENT, LENGTHS, OFFSETS = "_inputs/{}", "_present/{}", "_lengths/{}", "_offsets/{}"
 
-_GROUP_BYTES = 32 << 20
+_GROUP_BYTES = 16 << 20  # the allocator reuses blocks of this size, and maps larger ones anew
 _GROUP_CELLS = 4096
 
 Chosen = Mapping[str, Sequence[int]]

@@ -36,6 +36,12 @@ def write_all(descriptor: int, parts: Iterable[bytes | bytearray | memoryview], 
             rest, offset = rest[written:], offset + written
 
 
+def start_writeback(descriptor: int, offset: int, size: int) -> None:
+    """Send written bytes to the disk now, so that the final sync is short."""
+    if hasattr(os, "posix_fadvise"):
+        os.posix_fadvise(descriptor, offset, size, os.POSIX_FADV_DONTNEED)
+
+
 class Disk(LocalStorage):
     """A store's folder, for writing. Methods raise OSError, which callers put into context."""
 

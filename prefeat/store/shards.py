@@ -13,7 +13,7 @@ import numpy as np
 from fastcrc.crc32 import iscsi as crc32c
 
 from prefeat.store.codec import max_frame_bytes
-from prefeat.store.disk import Disk, opened, write_all
+from prefeat.store.disk import Disk, opened, start_writeback, write_all
 from prefeat.store.dtypes import Array
 from prefeat.store.layout import FieldLayout, Shard
 from prefeat.store.storage import File
@@ -141,8 +141,8 @@ class StagedFile(File):
             if sync:
                 os.ftruncate(descriptor, end)  # a write that failed part-way may have left more
                 os.fsync(descriptor)
-            elif hasattr(os, "posix_fadvise"):  # starts writeback now, so that the final sync is short
-                os.posix_fadvise(descriptor, self._written, end - self._written, os.POSIX_FADV_DONTNEED)
+            else:
+                start_writeback(descriptor, self._written, end - self._written)
         self._written, self._buffer = end, bytearray()
 
     def read_into(self, buffers: Sequence[memoryview], offset: int) -> int:
