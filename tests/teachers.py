@@ -1,5 +1,7 @@
 """A NumPy teacher whose rows tell it how to misbehave, and which keeps a diary that any process can read."""
 
+import atexit
+import ctypes
 import json
 import os
 import signal
@@ -105,6 +107,8 @@ class Scripted(pf.Teacher):
                 return None
             case "decline":
                 return record.fail("declined")
+            case "abandon":
+                return record.abandon()
             case "wait":
                 self.log("waiting", os.getpid())
                 wait_until((self.diary / "go").exists, 250)
@@ -118,6 +122,23 @@ class Leaky(Scripted):
         values = np.array([value_of(row["text"]) for row in batch])
         for value, record in zip(values, records, strict=True):
             record.put("x", value + np.float32(self.leak) * (values.sum(axis=0) - value))
+
+
+class Chatty(Scripted):
+    """Writes to standard output in every way that a teacher can."""
+
+    def __init__(self, diary, **options):
+        super().__init__(diary, **options)
+        print("said when made")
+
+    def load(self, device):
+        atexit.register(print, "said at exit")
+        ctypes.CDLL(None).puts(b"said in C")
+        subprocess.run(["echo", "said by a child"], check=True)
+
+    def extract(self, batch, records):
+        print("said in Python")
+        super().extract(batch, records)
 
 
 class OfFiles(Scripted):

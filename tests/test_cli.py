@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import subprocess
+import sys
 
 import numpy as np
 import psutil
@@ -76,6 +77,41 @@ def test_recompute(prefeat, tmp_path):
     next(tmp_path.glob("store/x/c.*")).unlink()
     code, text = prefeat(*verify)
     assert code == 1 and "is damaged" in text and "nothing was recomputed" in text
+
+
+CHATTY = ("--teacher", "teachers:Chatty", "--set", "diary=diary")
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ("build", "in.jsonl", "store"),
+        ("build", "in.jsonl", "store", *HERE),
+        ("build", "in.jsonl", "store", "--dry-run"),
+        ("verify", "store", "--recompute", 1, "--inputs", "in.jsonl"),
+    ],
+    ids=["workers", "here", "dry run", "recompute"],
+)
+def test_what_a_teacher_prints_goes_to_stderr(tmp_path, arguments):
+    write_table(tmp_path / "in.jsonl", rows(2))
+    pf.build("store", Scripted("diary"), rows(1), workers=0)
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "env": {"PYTHONUNBUFFERED": ""}}
+    with running("-m", "prefeat", *arguments, *CHATTY, "--json", **pipes) as process:
+        output, errors = process.communicate()
+    assert json.loads(output)["ok"]
+    ways = ("when made", "in Python", "in C", "by a child", "at exit")
+    assert [way for way in ways if f"said {way}" not in errors] == []
+
+
+def test_a_teacher_that_prints_leaves_an_error_as_json(prefeat):
+    code, result = prefeat("build", "absent.csv", "store", *CHATTY, "--json")
+    assert (code, result["error"]) == (1, "InputError")
+
+
+def test_a_hub_model_without_the_extra_names_it(prefeat, monkeypatch):
+    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+    code, text = prefeat("build", "in.jsonl", "store", "--model", "some/model")
+    assert code == 1 and "[models] extra" in text
 
 
 @pytest.mark.parametrize(

@@ -5,11 +5,15 @@ from __future__ import annotations
 import argparse
 import importlib
 import json
+import os
+import re
 import sys
 from collections.abc import Sequence
+from contextlib import ExitStack, redirect_stdout
 from importlib.metadata import version
+from typing import TextIO
 
-from prefeat.cli.common import printable
+from prefeat.cli.common import Outcome
 from prefeat.store.errors import PrefeatError
 from prefeat.store.signals import exit_on_sigterm
 
@@ -24,12 +28,13 @@ COMMANDS = {
 }
 
 _EXTRAS = {
-    **dict.fromkeys(["torch", "transformers", "PIL"], "models"),
+    **dict.fromkeys(["torch", "transformers", "huggingface_hub", "PIL"], "models"),
     **dict.fromkeys(["xarray", "jinja2", "matplotlib"], "report"),
     "av": "video",
     "h5py": "hdf5",
     "s3fs": "s3",
 }
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def _parse(arguments: Sequence[str]) -> argparse.Namespace:
@@ -48,26 +53,49 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     return parser.parse_args(arguments)
 
 
+def _printable(text: str) -> str:
+    """Labels and reasons come from files, and must not steer the terminal."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def _take_stdout() -> TextIO:
+    """The process's standard output. What workers and C libraries write there goes to stderr from now on.
+
+    It is never given back, since a teacher may still print as the process exits.
+    """
+    taken = os.dup(1)
+    os.dup2(2, 1)
+    return open(taken, "w", encoding=sys.stdout.encoding, errors=sys.stdout.errors)
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Returns 0 on success, 1 on any failure and 130 after Ctrl-C. A wrong command line exits with 2."""
+    """Returns 0 on success, 1 on any failure and 130 after Ctrl-C. A wrong command line exits with 2.
+
+    Without `arguments`, the process is the command's own, and its standard output holds the result alone.
+    """
+    own_process = arguments is None
     arguments = sys.argv[1:] if arguments is None else arguments
-    try:
-        args = _parse(arguments)
-        with exit_on_sigterm():
-            return int(args.run(args))
-    except KeyboardInterrupt:
-        print("prefeat: interrupted", file=sys.stderr)
-        return 130
-    except (PrefeatError, OSError) as error:
-        problem, kind = str(error), type(error).__name__
-    except ModuleNotFoundError as error:
-        if error.name not in _EXTRAS:
-            raise
-        problem, kind = (
-            f"this needs {error.name}: install prefeat's [{_EXTRAS[error.name]}] extra",
-            "UsageError",
-        )
-    print(f"prefeat: {printable(problem)}", file=sys.stderr)
-    if "--json" in arguments:
-        print(json.dumps({"error": kind, "message": problem}))
-    return 1
+    with ExitStack() as stack:
+        out = sys.stdout
+        try:
+            args = _parse(arguments)
+            if own_process and (getattr(args, "teacher", None) or getattr(args, "model", None)):
+                out = stack.enter_context(_take_stdout())
+            with exit_on_sigterm(), redirect_stdout(sys.stderr):
+                outcome: Outcome = args.run(args)
+            print(json.dumps(outcome.json, indent=2) if args.json else _printable(outcome.text), file=out)
+            return 0 if outcome.ok else 1
+        except KeyboardInterrupt:
+            print("prefeat: interrupted", file=sys.stderr)
+            return 130
+        except (PrefeatError, OSError) as error:
+            problem, kind = str(error), type(error).__name__
+        except ModuleNotFoundError as error:
+            if error.name not in _EXTRAS:
+                raise
+            kind = "UsageError"
+            problem = f"this needs {error.name}: install prefeat's [{_EXTRAS[error.name]}] extra"
+        print(f"prefeat: {_printable(problem)}", file=sys.stderr)
+        if "--json" in arguments:
+            print(json.dumps({"error": kind, "message": problem}), file=out)
+        return 1

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import re
 
-from prefeat.cli.common import add_scheduler, show
+from prefeat.cli.common import Outcome, add_scheduler
 from prefeat.cli.teachers import add_teacher_arguments, chosen_inputs, chosen_teacher
 from prefeat.processing.build import BuildReport, build
 from prefeat.processing.trial import Estimate, dry_run
@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_teacher_arguments(parser, required=True)
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> Outcome:
     job = (args.store, chosen_teacher(args), chosen_inputs(args))
     options = {"workers": args.workers, "device": args.device, "refresh": args.refresh}
     result: BuildReport | Estimate
@@ -41,5 +41,4 @@ def run(args: argparse.Namespace) -> int:
         result = dry_run(*job, **options)
     else:
         result = build(*job, client=args.scheduler, part=args.part, **options)
-    show(args, result.to_json(), str(result))
-    return 0 if result.ok else 1
+    return Outcome(result.to_json(), str(result), result.ok)

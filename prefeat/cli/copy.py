@@ -3,7 +3,7 @@
 import argparse
 from dataclasses import asdict
 
-from prefeat.cli.common import show
+from prefeat.cli.common import Outcome
 from prefeat.processing.copy import copy
 from prefeat.store.summary import format_bytes
 
@@ -13,8 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("destination", help="a new or empty folder or URL, or an unfinished copy to resume")
 
 
-def run(args: argparse.Namespace) -> int:
-    done = copy(args.source, args.destination, progress=not args.json)
+def run(args: argparse.Namespace) -> Outcome:
+    done = copy(args.source, args.destination, progress=True)
     wrote = f"wrote {done.written_files:,} of its {done.files:,} files, {format_bytes(done.written_bytes)}"
-    show(args, asdict(done), f"{done.destination} is a checked copy of {done.source}: {wrote}")
-    return 0
+    return Outcome(asdict(done), f"{done.destination} is a checked copy of {done.source}: {wrote}")

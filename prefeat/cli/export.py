@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import prefeat
 from prefeat.adapters.export import export
-from prefeat.cli.common import show
+from prefeat.cli.common import Outcome
 from prefeat.store.errors import UsageError
 from prefeat.store.labels import Label
 
@@ -34,7 +34,7 @@ def _labels(known: Sequence[Label], text: str) -> Sequence[Label]:
     return [label for label in known if label in wanted] if stop else [int(start)]
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> Outcome:
     store = prefeat.open(args.store)
     known = store.dimensions
     select: dict[str, list[Label]] = {}
@@ -48,5 +48,4 @@ def run(args: argparse.Namespace) -> int:
     for name, stage in result["stages"].items():
         lacking = f"; {stage['not_built']:,} more are not built" if stage["not_built"] else ""
         lines.append(f"{name}: {stage['records']:,} record(s){lacking}")
-    show(args, result, "\n".join(lines))
-    return 0
+    return Outcome(result, "\n".join(lines))

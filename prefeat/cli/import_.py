@@ -3,7 +3,7 @@
 import argparse
 
 from prefeat.adapters.importing import LAYOUTS, import_files
-from prefeat.cli.common import add_scheduler, show
+from prefeat.cli.common import Outcome, add_scheduler
 
 _SHOWN = 50
 _PASSED_ON = (
@@ -56,7 +56,7 @@ def _listed(title: str, lines: list[str]) -> list[str]:
     return [f"{title}: {line}" for line in lines[:_SHOWN] + more]
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> Outcome:
     options = {name: getattr(args, name) for name in _PASSED_ON.split()}
     report = import_files(args.source, args.store, counts=dict(args.count), client=args.scheduler, **options)
     lines = _listed("note", report.notes) + _listed("left out", report.problems)
@@ -66,5 +66,4 @@ def run(args: argparse.Namespace) -> int:
         lines.append(
             f"{name}: {n['imported']:,} imported, {n['kept']:,} already there, {n['left_out']:,} left out"
         )
-    show(args, report.to_json(), "\n".join(lines))
-    return 0 if report.ok else 1
+    return Outcome(report.to_json(), "\n".join(lines), report.ok)

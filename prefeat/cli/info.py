@@ -3,7 +3,7 @@
 import argparse
 
 import prefeat
-from prefeat.cli.common import show
+from prefeat.cli.common import Outcome
 from prefeat.store.labels import describe
 from prefeat.store.summary import as_text
 
@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--failures", action="store_true", help="list the failed records, with their reasons")
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> Outcome:
     store = prefeat.open(args.store)
     summary = store.info()
     lines = [as_text(summary)]
@@ -21,5 +21,4 @@ def run(args: argparse.Namespace) -> int:
         failures = store.failures(name)
         stage["failures"] = [{"key": key, "reason": reason} for key, reason in failures]
         lines += [f"failed in {name}: {describe(key)}: {reason}" for key, reason in failures]
-    show(args, summary, "\n".join(lines))
-    return 0
+    return Outcome(summary, "\n".join(lines))

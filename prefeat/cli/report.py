@@ -5,7 +5,7 @@ import re
 
 import prefeat
 from prefeat.adapters.report import write_report
-from prefeat.cli.common import add_scheduler, show
+from prefeat.cli.common import Outcome, add_scheduler
 
 
 def _grid(text: str) -> tuple[str, list[int]]:
@@ -37,12 +37,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_scheduler(parser)
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> Outcome:
     options = {"records": args.records, "seed": args.seed, "grids": dict(args.grid), "client": args.scheduler}
     result = write_report(prefeat.open(args.store), args.output, **options)
     lines = [
         f"stage {name}: read {stage['sampled']:,} of {stage['records']['done']:,} done records"
         for name, stage in result["stages"].items()
     ]
-    show(args, result, "\n".join([*lines, f"wrote {args.output}"]))
-    return 0
+    return Outcome(result, "\n".join([*lines, f"wrote {args.output}"]))

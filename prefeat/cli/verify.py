@@ -2,7 +2,7 @@
 
 import argparse
 
-from prefeat.cli.common import add_scheduler, show
+from prefeat.cli.common import Outcome, add_scheduler
 from prefeat.cli.teachers import add_teacher_arguments, chosen_inputs, chosen_teacher
 from prefeat.processing.verify import verify
 from prefeat.store.errors import UsageError
@@ -43,7 +43,7 @@ def _check_recompute(args: argparse.Namespace) -> None:
         raise UsageError("--model, --teacher and --inputs have no effect without --recompute N")
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> Outcome:
     _check_recompute(args)
     job = (chosen_teacher(args), chosen_inputs(args)) if args.recompute else None
     options = {"repair": args.repair, "clean": args.clean, "partial": args.partial}
@@ -59,5 +59,4 @@ def run(args: argparse.Namespace) -> int:
         )
         result |= {"recomputed": again.to_json(), "ok": report.ok and again.ok}
         text = f"{text}\n{again}"
-    show(args, result, text)
-    return 0 if result["ok"] else 1
+    return Outcome(result, text, result["ok"])
