@@ -32,6 +32,7 @@ from prefeat.store.writer import Writer
 
 _NO_FAULT_OF_THE_RECORD = (ContractError, DamageError, StorageError)
 _ANNOUNCE_EVERY_S = 0.5
+_ABANDONED = "the teacher abandoned it"
 
 
 @dataclass(frozen=True)
@@ -146,6 +147,8 @@ class _Run:
         self._announce, self._announced = announce, (time.monotonic(), 0)
         self._ahead: deque[Future[Prepared | None]] = deque()
         self._submitted, self._ended = 0, False
+        self._refreshed: dict[int, bytes] = {}
+        """The new fingerprints of stale records, by place."""
         self._finisher = ThreadPoolExecutor(1, "prefeat-finish")
         self._finishing: Future[None] = self._finisher.submit(lambda: None)
 
@@ -197,6 +200,8 @@ class _Run:
 
     def _begin(self, prepared: Prepared) -> Record:
         item = self._task.items[prepared.place]
+        if item.replace:
+            self._refreshed[prepared.place] = prepared.fingerprint
         return self._writer.begin(item.positions, prepared.fingerprint, replace=item.replace)
 
     def _extract(self, batch: Sequence[Prepared | None]) -> None:
@@ -269,7 +274,9 @@ class _Run:
             if place in self.tally.failures:
                 tally.failures[place] = self.tally.failures[place]
             elif not (ledger := latest(shard)).done[slot]:
-                tally.failures[place] = ledger.failures.get(slot, "the teacher abandoned it")
+                tally.failures[place] = ledger.failures.get(slot, _ABANDONED)
+            elif place in self._refreshed and ledger.fingerprint(slot) != self._refreshed[place]:
+                tally.failures[place] = f"{_ABANDONED}, so its stale record is still there"
         tally.built = tally.settled - len(tally.failures)
         return tally
 

@@ -19,6 +19,7 @@ from typing import Any, TextIO
 import numpy as np
 
 from prefeat.store.errors import InputError, UsageError
+from prefeat.store.schema_log import SCHEMA
 
 Columns = dict[str, list[Any]]
 
@@ -117,10 +118,14 @@ def _walk(folder: str, prefix: str, parents: frozenset[str]) -> Iterator[str]:
         for entry in entries:
             if entry.name.startswith("."):
                 continue
-            if entry.is_dir():
-                yield from _walk(entry.path, f"{prefix}{entry.name}/", parents | {real})
-            else:
+            if not entry.is_dir():
                 yield prefix + entry.name
+            elif not _is_store(entry.path):  # A rerun would take a store among its inputs for more inputs.
+                yield from _walk(entry.path, f"{prefix}{entry.name}/", parents | {real})
+
+
+def _is_store(folder: str) -> bool:
+    return os.path.isdir(os.path.join(folder, "commits", SCHEMA))
 
 
 # Text files

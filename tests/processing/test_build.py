@@ -174,6 +174,15 @@ def test_copies_of_the_inputs_and_the_store_rebuild_nothing(path, new, folder, t
     assert build(store, new(OfFiles), inputs).already_done == 3
 
 
+def test_a_store_among_the_inputs_is_no_input(new, folder):
+    build(folder / "out/store", new(OfFiles), folder)
+    assert build(folder / "out/store", new(OfFiles), folder).store.dimensions["case"] == [
+        "a.txt",
+        "b.txt",
+        "c.txt",
+    ]
+
+
 def test_a_file_that_changes_under_the_teacher_fails(path, new, folder):
     class Racing(OfFiles):
         def extract(self, batch, records):
@@ -199,6 +208,13 @@ def test_a_refresh_that_fails_drops_the_stale_record(path, new):
     build(path, new(), rows(3))
     assert list(reasons(build(path, new(), rows(3, c2="raise"), refresh=True))) == ["c2"]
     assert_holds(path, rows(2))
+
+
+def test_a_refresh_that_the_teacher_abandons_is_not_reported_as_built(path, new):
+    build(path, new(), rows(3))
+    report = build(path, new(), rows(3, c1="abandon", c2="edited"), refresh=True)
+    assert (report.built, list(reasons(report))) == (1, ["c1"])
+    assert_holds(path, rows(3, c2="edited"))
 
 
 def test_another_contract_is_refused_with_the_difference(path, new):
