@@ -102,7 +102,8 @@ class Backlog:
         if not in_hand and assignment.deaths + 1 >= _MAX_UNEXPLAINED_DEATHS:
             raise UsageError(
                 f"{_MAX_UNEXPLAINED_DEATHS} workers died with no record in hand, most likely while loading "
-                "the teacher. Check that it fits in memory, or run it in this process with workers=0"
+                "the teacher. Check that it fits in memory, or run it in this process with --workers 0 "
+                "(workers=0 in Python)"
             )
         self._return(replace(assignment, deaths=0 if in_hand else assignment.deaths + 1), others)
         if not assignment.careful:

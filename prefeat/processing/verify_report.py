@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 from prefeat.store.labels import Key, describe
 
+GAP = "is gone, which hides the commits after it"
+
 
 class BadFile(NamedTuple):
     file: str

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from prefeat.processing.verify_report import BadFile
+from prefeat.processing.verify_report import GAP, BadFile
 from prefeat.store import repair
 from prefeat.store.catalog import Body, Catalog
 from prefeat.store.commits import MAX_COMMIT_BYTES, SCHEMA_COPY, list_generations, parsing, seal
@@ -43,7 +43,7 @@ def _check_commits(catalog: Catalog) -> Iterator[BadFile]:
         commit, SCHEMA_COPY, log.storage.read(log.path(commit.generation), MAX_COMMIT_BYTES) or b""
     ):
         yield BadFile(SCHEMA_COPY, _HAS_TWIN)
-    yield from (BadFile(log.path(at), "is gone, which hides the commits after it") for at in _gaps(catalog))
+    yield from (BadFile(log.path(at), GAP) for at in _gaps(catalog))
 
 
 def _check_derived(catalog: Catalog) -> Iterator[BadFile]:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from prefeat.processing.verify_cells import CheckedField, Unsound
-from prefeat.processing.verify_report import BadFile
+from prefeat.processing.verify_report import GAP, BadFile
 from prefeat.store import repair
 from prefeat.store.catalog import Catalog
 from prefeat.store.commits import Commit
@@ -207,7 +207,4 @@ def _mend(check: _Check) -> None:
 
 def gap_files(catalog: Catalog, found: Findings) -> list[BadFile]:
     log = catalog.stage(found.task.stage).log(found.task.shard)
-    return [
-        BadFile(log.path(generation), "is gone, which hides the commits after it")
-        for generation in found.gaps
-    ]
+    return [BadFile(log.path(generation), GAP) for generation in found.gaps]

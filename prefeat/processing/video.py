@@ -4,13 +4,13 @@ import os
 from dataclasses import dataclass, field
 from functools import partial
 from importlib.util import find_spec
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from prefeat.store.errors import InputError, UsageError
+from prefeat.store.schema import check_count
 
 VIDEO_SUFFIXES = frozenset(
     {".3g2", ".3gp", ".f4v", ".m4v", ".mov", ".mp4", ".mkv", ".webm", ".m2ts", ".mts", ".ts"}
@@ -76,10 +76,10 @@ def window_rule(
     n: int, *, stride: int = 1, spread: bool = False, stream: int | None = None, rotate: bool = True
 ) -> dict[str, Any]:
     """Check the options, and describe as JSON all that decides a window's pixels but `decoder_versions`."""
-    _check_whole("n", n, least=1)
-    _check_whole("stride", stride, least=1)
+    check_count(n, "n")
+    check_count(stride, "stride")
     if stream is not None:
-        _check_whole("stream", stream, least=0)
+        check_count(stream, "stream", 0)
     if spread and stride != 1:
         raise UsageError(f"spread=True sets the spacing itself, but stride is {stride}. Give one of the two.")
     return {
@@ -100,11 +100,6 @@ def decoder_versions() -> dict[str, str]:
     return {"pyav": av.__version__, "ffmpeg": av.ffmpeg_version_info}
 
 
-def _check_whole(name: str, value: object, *, least: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise UsageError(f"{name} must be an integer of at least {least}, found {value!r}.")
-
-
 def _require_pyav() -> None:
     if find_spec("av") is None:
-        raise UsageError("Decoding video needs PyAV. Install it with: pip install 'prefeat[video]'")
+        raise UsageError("decoding video needs PyAV: install prefeat's [video] extra")

@@ -10,7 +10,7 @@ from av.video.codeccontext import VideoCodecContext
 from av.video.frame import PictureType
 
 from prefeat.processing.video import Window
-from prefeat.processing.video_file import Packet, Reading, Video, truncated
+from prefeat.processing.video_file import COPY_AGAIN, Packet, Reading, Video, truncated
 from prefeat.processing.video_frames import Canvas
 from prefeat.processing.video_index import MAX_REORDER, Index, Run, scan
 from prefeat.store.errors import InputError
@@ -130,6 +130,5 @@ def _check_damage(damaged: list[range], indices: list[int] | range) -> None:
     for span in damaged:
         if any(index in span for index in indices):
             raise InputError(
-                f"is damaged or truncated: frames {span[0]} to {span[-1]} do not decode cleanly. "
-                "Copy or download it again, or leave it out."
+                f"is damaged or truncated: frames {span[0]} to {span[-1]} do not decode cleanly. {COPY_AGAIN}"
             )

@@ -22,7 +22,7 @@ _FORMATS = (
     "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,mxf,nut,ivf,dv,rm,gif,apng,yuv4mpegpipe,"
     "h264,hevc,m4v,mpegvideo,obu,av1,mp3,wav,flac,aac"
 )
-_COPY_AGAIN = "Copy or download it again, or leave it out."
+COPY_AGAIN = "Copy or download it again, or leave it out."
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Reading:
         except IndexError:
             return  # After the last packet, PyAV trips over streams that appeared in mid-file.
         except av.error.MemoryError as error:
-            raise InputError(f"is damaged: it declares a packet too large to read. {_COPY_AGAIN}") from error
+            raise InputError(f"is damaged: it declares a packet too large to read. {COPY_AGAIN}") from error
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class Video:
         except av.FFmpegError as error:
             raise InputError(
                 f"expected a video, found a file that is truncated, damaged or of another kind, such as a "
-                f"playlist or an image ({error.strerror}). {_COPY_AGAIN}"
+                f"playlist or an image ({error.strerror}). {COPY_AGAIN}"
             ) from error
 
 
@@ -91,13 +91,13 @@ def open_video(path: str | os.PathLike[str], stream: int | None) -> Iterator[Vid
     except av.error.MemoryError:
         raise
     except av.FFmpegError as error:
-        raise InputError(f"{name}: is damaged or truncated ({error.strerror}). {_COPY_AGAIN}") from error
+        raise InputError(f"{name}: is damaged or truncated ({error.strerror}). {COPY_AGAIN}") from error
     except OSError as error:
         raise InputError(f"{name}: cannot be read ({error.strerror}). Give a local file's path.") from error
 
 
 def truncated(found: str) -> InputError:
-    return InputError(f"is truncated: {found}. {_COPY_AGAIN}")
+    return InputError(f"is truncated: {found}. {COPY_AGAIN}")
 
 
 def _check_regular(name: str) -> None:

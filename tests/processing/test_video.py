@@ -395,6 +395,6 @@ sys.modules["av"] = None
 try:
     video.decode_window("a.mp4", 4)
 except video.UsageError as error:
-    sys.exit("prefeat[video]" not in str(error))
+    sys.exit("[video] extra" not in str(error))
 sys.exit(1)
 """)
