@@ -29,6 +29,7 @@ _SPLIT_ITEMS = 128  # c-blosc keeps a stream per byte plane only in full blocks 
 _BLOCK_BYTES = 512 << 10
 _MAX_BLOCKS = 128
 _COPY_BYTES = 512  # up to here a frame's own overhead eats what compression would gain
+_JOINED_BYTES = 8 << 20  # Blosc needs several times a block's memory, and tiny frames can hold a lot
 
 
 Parts = list[Any]
@@ -181,6 +182,9 @@ def decode_together(
     if not (sound & split & (block == list(map(len, outs)))).all():
         return False
     at, total = starts + first, int(block.sum())
+    if total > _JOINED_BYTES and (half := len(outs) // 2):
+        halves = slice(half), slice(half, None)
+        return all(decode_together(content, starts[x], sizes[x], dtype, tile_bytes, outs[x]) for x in halves)
     streams: Parts = []
     for _ in range(size):
         lengths = words[np.minimum(at, len(words) - 1)]

@@ -1,5 +1,7 @@
 """Many small tiles are decoded by one call, which must give what decoding each does."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 from stores import BF16, noise, same_bits, write_cells
@@ -23,6 +25,20 @@ def test_frames_of_any_lengths_decode_together(dtype):
     cells = [noise(count, dtype, count) for count in (700, 2048, 1023, 1024, 1025, 2047)]
     found = together([codec.encode(cell, 2048) for cell in cells], dtype, 2048, list(map(len, cells)))
     assert all(map(same_bits, found, cells))
+
+
+def test_frames_that_hold_far_more_than_their_size_decode_in_little_memory(tmp_path):
+    cells = [np.full(512 << 10, case, np.uint8) for case in range(3)]
+    order = [0, 1, 2] * 43
+    view = write_cells(tmp_path, cells, {"pixel": 512 << 10})["x"].at(case=order)
+    tracemalloc.start()
+    try:
+        found = view.numpy()
+        peak_bytes = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert all(same_bits(row, cells[case]) for row, case in zip(found, order, strict=True))
+    assert peak_bytes < 1.25 * found.nbytes
 
 
 @pytest.mark.parametrize(
