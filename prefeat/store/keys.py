@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
 from math import prod
 from typing import Any, overload
 
@@ -19,15 +20,20 @@ class Keys(Sequence[Key]):
 
     def __init__(self, labels: Mapping[str, Sequence[Label]], whole: Iterable[Dimension] = ()) -> None:
         """`whole` are dimensions that have just these labels, so that they can hand them out themselves."""
-        self.labels = dict(labels)
-        getters: dict[str, Callable[[int], Label]] = {n: x.__getitem__ for n, x in self.labels.items()}
+        self._labels = dict(labels)
+        getters: dict[str, Callable[[int], Label]] = {n: x.__getitem__ for n, x in labels.items()}
         getters |= {dim.name: dim.label for dim in whole if not isinstance(dim.labels, range)}
-        shape = [len(values) for values in self.labels.values()]
+        shape = [len(values) for values in labels.values()]
         self._axes = list(zip(getters, getters.values(), strides(shape), shape, strict=True))
         self._count = prod(shape)
 
+    @cached_property
+    def labels(self) -> dict[str, Sequence[Label]]:
+        """A copy of each dimension's labels. Sorting the store's own would make it read other records."""
+        return {name: values[:] for name, values in self._labels.items()}
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return Keys, (self.labels,)
+        return Keys, (self._labels,)
 
     def __len__(self) -> int:
         return self._count
@@ -49,10 +55,8 @@ class Keys(Sequence[Key]):
 
     def codes(self, name: str) -> Array:
         """int64 [key]: the place of each key's label in `labels[name]`."""
-        _, _, step, size = self._axes[list(self.labels).index(name)]
+        _, _, step, size = self._axes[list(self._labels).index(name)]
         return np.arange(self._count) // max(1, step) % max(1, size)
 
     def __repr__(self) -> str:
-        return (
-            f"<{self._count:,} keys: {' x '.join(f'{len(v):,} {name}' for name, v in self.labels.items())}>"
-        )
+        return f"<{self._count:,} keys: {' x '.join(f'{size:,} {name}' for name, *_, size in self._axes)}>"

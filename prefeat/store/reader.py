@@ -133,7 +133,7 @@ class Stack:
         if not wanted:
             return {}
         storage = next(iter(wanted))[0].stage.storage
-        return dict(zip(wanted, storage.map(_open, wanted.values()), strict=True))
+        return dict(zip(wanted, storage.map(_hold, wanted.values()), strict=True))
 
 
 def _open(cell: Cell) -> tuple[File, ShardIndex]:
@@ -142,6 +142,21 @@ def _open(cell: Cell) -> tuple[File, ShardIndex]:
         return field.stage.open(field.layout, cell[2]) or field.doubt(cell, NOT_COMMITTED)
     except OSError as error:
         field.doubt(cell, error)
+
+
+class _Reopened(File):
+    """Opens its file for each tile, so that a read may span more files than a process may have open."""
+
+    def __init__(self, cell: Cell) -> None:
+        self._cell = cell
+
+    def read_into(self, buffers: Sequence[memoryview], offset: int) -> int:
+        return _open(self._cell)[0].read_into(buffers, offset)
+
+
+def _hold(cell: Cell) -> tuple[File, ShardIndex]:
+    opened = _open(cell)
+    return (_Reopened(cell), opened[1]) if opened[0].scarce else opened
 
 
 def _check_alike(first: View, other: View) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import os
-import resource
 import threading
 import time
 from collections import OrderedDict
@@ -21,7 +20,7 @@ from prefeat.store.labels import Dimension, Key
 from prefeat.store.layout import FieldLayout, Shard, StageLayout
 from prefeat.store.ledger import Ledger
 from prefeat.store.shards import ShardIndex
-from prefeat.store.storage import File, Storage
+from prefeat.store.storage import File, Storage, descriptor_limit
 from prefeat.store.tiles import Shape, ceil_div
 
 T = TypeVar("T")
@@ -76,8 +75,7 @@ class OpenFiles:
         self._open: OrderedDict[tuple[str, Shard], tuple[File, ShardIndex]] = OrderedDict()
         self._indexes: OrderedDict[tuple[str, Shard], ShardIndex] = OrderedDict()
         self._index_bytes = 0
-        allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        self._max_open = 4096 if allowed == resource.RLIM_INFINITY else min(4096, allowed // 4)
+        self._max_open = min(4096, descriptor_limit() // 4)
         if not storage.is_local:  # a file at a URL holds no descriptor, and opening it again costs a request
             self._max_open = _MAX_INDEX_BYTES
 
@@ -104,7 +102,9 @@ class OpenFiles:
 
     def _keep(self, key: tuple[str, Shard], file: File, index: ShardIndex) -> None:
         self.forget(key)
-        self._open[key], self._indexes[key] = (file, index), index
+        if not file.scarce:
+            self._open[key] = file, index
+        self._indexes[key] = index
         self._index_bytes += _held_bytes(index)
         with suppress(KeyError, RuntimeError, StopIteration):  # other threads evict too
             while len(self._open) > self._max_open:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import os
+import resource
 import stat
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -28,6 +29,12 @@ def is_url(location: object) -> bool:
     return isinstance(location, str) and "://" in location
 
 
+def descriptor_limit() -> int:
+    """How many files this process may have open."""
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return 1 << 30 if limit == resource.RLIM_INFINITY else limit
+
+
 @contextmanager
 def storage_errors(doing: str) -> Iterator[None]:
     """Report a failure of the operating system as a StorageError."""
@@ -41,6 +48,9 @@ def storage_errors(doing: str) -> Iterator[None]:
 
 class File(ABC):
     """An open file, safe to share between threads."""
+
+    scarce = False
+    """Whether it has one of the process's last descriptors, and so must not be kept open."""
 
     @abstractmethod
     def read_into(self, buffers: Sequence[memoryview], offset: int) -> int:
@@ -162,7 +172,11 @@ class LocalStorage(Storage):
 
     def open(self, path: str, size: int) -> File | None:
         opened = self._open(path)
-        return opened[0] if opened and opened[1] == size else None
+        if opened is None or opened[1] != size:
+            return None
+        file = opened[0]
+        file.scarce = file.descriptor >= descriptor_limit() * 3 // 4  # a new one is the lowest that is free
+        return file
 
     def prefetch(self, jobs: Sequence[Job]) -> Mapping[File, File]:
         """A disk serves many requests at once. Asking is not free, so a few tiles tell if there is need."""

@@ -1,9 +1,11 @@
 import multiprocessing
 import pickle
+import resource
 import subprocess
 import sys
 
 import numpy as np
+import psutil
 import pytest
 import runs
 from hypothesis import given, settings
@@ -184,3 +186,26 @@ def test_keys_find_their_own_cells_before_and_after_other_labels_are_looked_up(t
     runs.write(tmp_path, ["c5"])
     assert [read(keys[-1]), read({"case": "c5", "step": 1})] == [[1, 4, 1], [1, 5, 1]]
     assert list(pickle.loads(pickle.dumps(keys))) == list(keys) and len(keys) == 10
+
+
+def test_reordering_the_labels_of_keys_leaves_the_store_alone(tmp_path):
+    runs.build(tmp_path, 3)
+    store = pf.open(tmp_path)
+    keys = store.keys(case=...)
+    keys.labels["case"].reverse()
+    assert store["x"].at(case="c0", step=1).numpy().tolist() == [1, 0, 1]
+    assert [key["case"] for key in keys] == store.dimensions["case"] == ["c0", "c1", "c2"]
+
+
+@pytest.mark.parametrize("compress", [True, False])
+def test_reads_span_more_files_than_a_process_may_open(scratch, compress):
+    limits, allowed = resource.getrlimit(resource.RLIMIT_NOFILE), 2 * psutil.Process().num_fds() + 64
+    cells = noise((allowed, 1024))
+    write_cells(scratch, cells, {"width": 1024}, records_per_shard=1, compress=compress)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, limits[1]))
+    try:
+        stores = [pf.open(scratch) for _ in range(5)]
+        found = [store["x"].at().numpy() for store in stores]
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert all(same_bits(values, cells) for values in found)
