@@ -65,10 +65,10 @@ def _remember(signature: str, digest: str) -> None:
 def file_sha256(path: str | os.PathLike[str]) -> str:
     """The SHA-256 of a file's content, in hex. It is hashed again whenever its status has changed."""
     try:
-        status, started_ns = os.stat(path), time.time_ns()
+        status = os.stat(path)
         if not stat.S_ISREG(status.st_mode):
             raise InputError(f"{path} is not a file")
-        signature = _signature(status)
+        signature, settled = file_version(status)
         if digest := _recall(signature):
             return digest
         with open(path, "rb") as file:
@@ -76,7 +76,7 @@ def file_sha256(path: str | os.PathLike[str]) -> str:
             unchanged = _signature(os.fstat(file.fileno())) == signature
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
-    if unchanged and started_ns - status.st_ctime_ns > _SETTLED_NS:
+    if unchanged and settled:
         _remember(signature, digest)
     return digest
 

@@ -28,7 +28,8 @@ def check_name(name: object, kind: str) -> str:
     """Names become folders and keyword arguments, so they are kept plain."""
     if not isinstance(name, str) or not _NAME.fullmatch(name) or name.lower() in _RESERVED:
         raise UsageError(
-            f"{name!r} cannot name a {kind}: use up to 64 ASCII letters, digits, '_', '.' and '-', "
+            f"{name!r} cannot name {'an' if kind == 'axis' else 'a'} {kind}: "
+            "use up to 64 ASCII letters, digits, '_', '.' and '-', "
             f"starting with a letter or digit, other than {' and '.join(_RESERVED)}"
         )
     return name
