@@ -46,7 +46,9 @@ def example_problem(example: Any, rows: int) -> str | None:
     if problem := _lacking(example, _EXAMPLE_KEYS):
         return problem
     prompt, canvas = example["n_prompt"], example["n_canvas"]
-    if not _integers([prompt, canvas]) or min(prompt, canvas) < 0 or prompt + canvas != rows:
+    if not _integers([prompt, canvas]) or min(prompt, canvas) < 0:
+        return f"expected integers of at least 0 as n_prompt and n_canvas, found {prompt!r} and {canvas!r}"
+    if prompt + canvas != rows:
         return f"its features have {rows} rows, but n_prompt is {prompt!r} and n_canvas is {canvas!r}"
     if type(example["decisions"]) is not list:
         return "its decisions are not a list"
@@ -65,12 +67,16 @@ def _lacking(value: Any, keys: tuple[str, ...]) -> str | None:
 
 def _decision_problem(decision: dict[str, Any], prompt: int, rows: int) -> str | None:
     slot, spans, gold = decision["slot"], decision["spans"], decision.get("gold")
-    if type(slot) is not int or not prompt <= slot < rows:
+    if type(slot) is not int:
+        return f"expected an integer as its slot, found {slot!r}"
+    if not prompt <= slot < rows:
         return f"the slot {slot!r} is not in the canvas, rows [{prompt}, {rows})"
     if type(decision["type"]) is not str or type(spans) is not list or not _integers(decision["alias"]):
         return "expected a name as its type, a list of spans, and a list of integers as its alias"
     for span in spans:
-        if not _integers(span) or len(span) != 2 or not 0 <= span[0] < span[1] <= prompt:
+        if not _integers(span) or len(span) != 2:
+            return f"expected two integers as a span, found {span!r:.80}"
+        if not 0 <= span[0] < span[1] <= prompt:
             return f"the span {span!r} is empty or not inside the prompt, rows [0, {prompt})"
     if not _numbers(decision["prior"], len(spans), -_LARGEST, _LARGEST, -np.inf):
         return (
