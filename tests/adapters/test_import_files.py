@@ -227,3 +227,15 @@ def test_an_hdf5_chunk_that_spans_many_cases_is_unpacked_once(root, target, monk
     monkeypatch.setattr(h5py.Dataset, "__getitem__", lambda self, at: reads.append(at) or read(self, at))
     assert import_files(root / "f.h5", target).ok
     assert same_bits(pf.open(target)["x"].at().numpy(), values) and len(reads) == 3
+
+
+@pytest.mark.parametrize("in_path", ["{block}", "{block:d}"])
+@pytest.mark.parametrize("in_name", ["{block}", "{block:d}"])
+def test_a_number_may_be_padded_in_the_path_or_the_name_alone(root, target, in_path, in_name):
+    tensors = {"block_7_k": rand(2), "block_07_v": rand(2), "block_8_q": rand(2)}
+    save(root / "block_07" / "a.safetensors", tensors)
+    patterns = {"pattern": f"block_{in_path}/{{case}}.safetensors", "tensors": f"block_{in_name}_{{field}}"}
+    report = import_files(root, target, per="case", **patterns)
+    assert report.notes == ["the tensor 'block_8_q' of block_07/a.safetensors has no place in the store"]
+    found = [pf.open(target)[name].at(case="a", block=7).torch() for name in "kv"]
+    assert_same(found, [tensors["block_7_k"], tensors["block_07_v"]])

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from prefeat.adapters.containers import HDF5_SUFFIXES
 from prefeat.adapters.export import ABOUT
-from prefeat.adapters.importing.exports import plan_export
+from prefeat.adapters.importing.exports import Arrays, plan_export
 from prefeat.adapters.importing.folder import Folder, Options
 from prefeat.adapters.importing.general import plan_patterns
 from prefeat.adapters.importing.hdf5 import list_datasets, plan_hdf5
@@ -99,17 +99,16 @@ def _plan_file(path: Path, layout: str | None, options: Options, report: ImportR
     file, suffix = File.at(str(path)), path.suffix.lower()
     if layout or options.pattern:
         raise UsageError(f"a layout or a pattern describes a folder, and {path} is a file")
+    arrays: Arrays
     if suffix in HDF5_SUFFIXES:
-        datasets = list_datasets(file, report)
+        arrays = datasets = list_datasets(file, report)
         if ABOUT not in datasets:
             _allow(options, ["per", "stage", "labels", "allow_nonfinite"], "an HDF5 file")
             return plan_hdf5(file, datasets, options, report)
-        _allow(options, [], "an export")
-        return plan_export(file, datasets)
-    if suffix != ".safetensors" or ABOUT not in (tensors := list_tensors(file.path)):
+    elif suffix != ".safetensors" or ABOUT not in (arrays := list_tensors(file.path)):
         raise InputError(
             f"{path} is neither HDF5 nor an export of prefeat's. For other safetensors or .npy files, "
             "give their folder and a --pattern. Pickles, such as .pt files, are never read"
         )
     _allow(options, [], "an export")
-    return plan_export(file, tensors)
+    return plan_export(file, arrays)

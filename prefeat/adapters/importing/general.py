@@ -11,6 +11,7 @@ from prefeat.adapters.importing.patterns import FIELD, Pattern, as_labels
 from prefeat.adapters.importing.plan import Plan
 from prefeat.adapters.importing.sources import Source
 from prefeat.store.errors import InputError, UsageError
+from prefeat.store.labels import Label
 
 Found = tuple[str, dict[str, Any], Source | InputError]
 """A field's name, a cell's labels, and its tensor or the fault of the file that should hold it."""
@@ -36,7 +37,11 @@ def find_cells(
                 others.setdefault(name, file)
             else:
                 yield *cell, source
-    unmatched += [f"the tensor {name!r} of {file} has no place in the store" for name, file in others.items()]
+    unmatched += [no_place(name, file) for name, file in others.items()]
+
+
+def no_place(tensor: str, file: str) -> str:
+    return f"the tensor {tensor!r} of {file} has no place in the store"
 
 
 def _match(
@@ -45,10 +50,18 @@ def _match(
     for pattern in patterns:
         if (labels := pattern.match(name) if name else {}) is None:
             continue
-        if all(path.get(dim, label) == label for dim, label in labels.items()):
-            labels = {**path, **labels}
+        both = (dim for dim in labels if dim in path and path[dim] != labels[dim])
+        if all(_agree(path[dim], labels[dim], pattern.kinds[dim]) for dim in both):
+            labels = {**path, **labels, **path}  # the path's order, and its spelling
             return str(labels.pop(FIELD, (name and pattern.stem) or _UNNAMED)), labels
     return None
+
+
+def _agree(in_path: Label, in_name: Label, kind: str) -> bool:
+    """A number may be padded with zeros in only one of them."""
+    if kind == "s":
+        return str(in_path) == str(in_name)
+    return as_labels([in_path])[in_path] == as_labels([in_name])[in_name]
 
 
 def collect(collector: Collector, cells: Iterator[Found]) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from prefeat.adapters.importing.collect import Collector, Hint, make_plan
 from prefeat.adapters.importing.folder import Folder, Options, Tensors
-from prefeat.adapters.importing.general import collect, find_cells
+from prefeat.adapters.importing.general import collect, find_cells, no_place
 from prefeat.adapters.importing.patterns import Pattern
 from prefeat.adapters.importing.plan import Plan
 from prefeat.adapters.importing.sources import Json
@@ -106,9 +106,7 @@ def plan_decisions(folder: Folder, options: Options) -> Plan:
             continue
         collector.add("feats", {"case": case}, found.pop("feats"))
         collector.add("example", {"case": case}, example)
-        folder.report.problems += [
-            f"the tensor {name!r} of {file} has no place in the store" for name in found
-        ]
+        folder.report.problems += [no_place(name, file) for name in found]
     folder.report.problems += [f"no line of the manifest names {name}" for name in folder.take_unused()]
     return make_plan("decisions", [collector], options, folder.report, known={"case": list(lines)})
 
