@@ -368,3 +368,13 @@ def test_bad_options_are_refused(built, monkeypatch, capsys, options, message):
     monkeypatch.chdir(f"{built[0].location}/..")
     assert main(["report", "s", *options]) == 1
     assert message in capsys.readouterr().err
+
+
+def test_the_page_may_go_to_the_home_folder_and_a_failed_write_is_named(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    store = pf.create(tmp_path / "empty", {})
+    assert write_report(store, "~/page.html")["report"] == str(tmp_path / "page.html")
+    assert "no stage yet" in (tmp_path / "page.html").read_text()
+    (tmp_path / "link.html").symlink_to(tmp_path / "absent" / "page.html")
+    with pytest.raises(pf.StorageError, match=r"cannot write .*link\.html"):
+        write_report(store, "~/link.html")

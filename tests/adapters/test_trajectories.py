@@ -142,3 +142,9 @@ def test_an_empty_list_is_refused(tmp_path, text):
 def test_ids_count_from_0_and_seeds_are_0(tmp_path, name, text):
     (tmp_path / name).write_bytes(text.encode())
     assert read_cases(tmp_path / name) == [{"case_id": i, "prompt": x, "seed": 0} for i, x in enumerate("ab")]
+
+
+def test_a_list_may_lie_in_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    write_lines(tmp_path / "cases.jsonl", CASES)
+    assert read_cases("~/cases.jsonl") == CASES

@@ -19,6 +19,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormat
 from prefeat.adapters.report.tally import Likeness, Sums, Values
 from prefeat.store.dtypes import Array
 from prefeat.store.labels import Label
+from prefeat.store.tiles import ceil_div
 
 P = ParamSpec("P")
 
@@ -99,7 +100,7 @@ def _labelled(axes: Axes, name: str, labels: Sequence[Label]) -> None:
     texts = [label if isinstance(label, str) else str(label) for label in labels]
     texts = [text if text.isprintable() else repr(text)[1:-1] for text in texts]  # XML has no such characters
     texts = [text if len(text) <= 12 else f"{text[:11]}\N{HORIZONTAL ELLIPSIS}" for text in texts]
-    step = -(-len(texts) // (28 // (max(map(len, texts)) + 1)))
+    step = ceil_div(len(texts), 28 // (max(map(len, texts)) + 1))
     axes.set_xticks(range(0, len(texts), step), texts[::step])
     axes.set(xlabel=name, xlim=(-0.4, len(texts) - 0.6))
 
@@ -148,7 +149,7 @@ def _tails(axes: Axes, typical: float, low: float, high: float) -> None:
     axes.set_xscale("asinh", linear_width=typical)
     first = np.ceil(np.log10(typical))
     powers = 10.0 ** np.arange(first, np.log10(max(-low, high)) + 0.01)
-    powers = powers[:: max(1, -(-len(powers) // 3))]
+    powers = powers[:: max(1, ceil_div(len(powers), 3))]
     axes.set_xticks([tick for tick in (*-powers, 0, *powers) if low <= tick <= high])
     axes.set_xticks([], minor=True)
     _plain(axes.xaxis)
@@ -194,7 +195,7 @@ def likeness(
 @_chart
 def lengths(axes: Axes, axis: str, values: Array) -> None:
     low, high = int(values.min()), int(values.max())
-    step = -(-(high - low + 1) // _BARS)
+    step = ceil_div(high - low + 1, _BARS)
     counts = np.bincount((values - low) // step)
     axes.stairs(counts, low - 0.5 + step * np.arange(len(counts) + 1), fill=True, color=BLUE)
     axes.set(xlabel=f"length of {axis}", ylabel="cells", xlim=(low - 2 * step, high + 2 * step))

@@ -21,7 +21,7 @@ CHANNEL_PEAK_FACTOR = 10
 RECORD_DEVIATIONS = 5
 RECORD_FACTOR = 1.25
 DISTANCE_FACTOR = 2
-MIN_RECORDS = 8
+MIN_JUDGED_RECORDS = 8
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ def odd_records(records: Sums, distances: Array, *, by_size: bool) -> tuple[int,
 def _deviations(values: Array, least_factor: float) -> Array:
     """The signed distance from the median on a log scale, where 1 is the least that counts as far."""
     usual, distances = values > 0, np.zeros(len(values))
-    if usual.sum() >= MIN_RECORDS:
+    if usual.sum() >= MIN_JUDGED_RECORDS:
         logs = np.log(values[usual])
         gaps = logs - np.median(logs)
         deviation = 1.4826 * np.median(np.abs(gaps))  # of a normal distribution with this median gap

@@ -24,7 +24,7 @@ from prefeat.store.views import StoredField
 if TYPE_CHECKING:
     from distributed import Client
 
-MAX_LABELS = 1024
+MAX_PROFILED_LABELS = 1024
 MAX_CHANNELS = 1 << 15
 _MAX_TASKS = 128
 _MIN_TASK_BLOCKS = 4
@@ -61,7 +61,7 @@ class Reader:
         self.field, self.sizes = field, sizes
         per, declared = field.stage.stage.per, field.layout.field
         ordered = [dim for dim in field.dims if dim not in per or is_named(dim, "step", "chunk", "block")]
-        self.profiled = {dim: sizes[dim] for dim in ordered if 1 < sizes[dim] <= MAX_LABELS}
+        self.profiled = {dim: sizes[dim] for dim in ordered if 1 < sizes[dim] <= MAX_PROFILED_LABELS}
         channel = channel_axis(declared) if is_float(field.dtype) else None
         self.channel = channel if channel and sizes[channel] <= MAX_CHANNELS else None
         self.channel_place = [*field.dims, *field.axes].index(self.channel) if self.channel else 0

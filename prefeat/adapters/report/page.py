@@ -24,6 +24,7 @@ from prefeat.store.errors import LabelError, UsageError
 from prefeat.store.labels import Key, describe
 from prefeat.store.ledger import Status
 from prefeat.store.schema import check_count
+from prefeat.store.storage import storage_errors
 from prefeat.store.store import Store
 from prefeat.store.summary import format_bytes
 from prefeat.store.views import StoredField
@@ -53,7 +54,8 @@ def write_report(
     over 1 GiB. `grids` gives a field's patches as (height, width) or (frames, height, width).
     `client` is a dask.distributed client or a scheduler's address; without one, threads here do the work.
     """
-    _check_output(store, Path(path))
+    path = Path(path).expanduser()
+    _check_output(store, path)
     if records not in (None, "all"):
         records = check_count(records, "records")
     seed = check_count(seed, "seed", low=0, high=1 << 64)
@@ -68,10 +70,11 @@ def write_report(
             for name, about in info["stages"].items()
         }
     # A page is passed around, and the rest of a path or URL is nobody else's business.
-    title = store.location.partition("?")[0].rstrip("/").rpartition("/")[2]
+    title = store.location.rstrip("/").rpartition("/")[2]
     page = _template().render(title=title, info=info, stages=stages, seed=seed, now=datetime.now(UTC))
-    Path(path).write_text(page, "utf-8", "backslashreplace")
-    return {"report": os.fspath(path), "seed": seed, "stages": {n: _summary(s) for n, s in stages.items()}}
+    with storage_errors(f"write {path}"):
+        path.write_text(page, "utf-8", "backslashreplace")
+    return {"report": str(path), "seed": seed, "stages": {n: _summary(s) for n, s in stages.items()}}
 
 
 def _connected(client: Client | str) -> Any:
@@ -195,7 +198,7 @@ class StageSection:
             "channels": outsized[: findings.MAX_ROWS],
             "odd_count": odd_count,
             "odd_records": list(map(self._record, odd)),
-            "judged": is_float(field.dtype) and (records.rms > 0).sum() >= findings.MIN_RECORDS,
+            "judged": is_float(field.dtype) and (records.rms > 0).sum() >= findings.MIN_JUDGED_RECORDS,
             "charts": dict(self._charts(field, tally, outsized)) if tally.values.count else {},
             "sheet": self._sheet(field, grid) if tally.values.count else None,
         }

@@ -25,7 +25,7 @@ def read_cases(source: Any, *, max_cases: int | None = None) -> list[Case]:
     Without a `case_id` column the ids count from 0, and without a `seed` column every seed is 0.
     """
     if isinstance(source, str | os.PathLike):
-        table = read_path(Path(source), known=Case.__annotations__, bare="prompt", suffixes=())
+        table = read_path(Path(source).expanduser(), known=Case.__annotations__, bare="prompt", suffixes=())
     else:
         table = read_python(source, bare="prompt", bare_paths="path")
     if not table:
