@@ -21,10 +21,14 @@ Batch = dict[str, Any]
 MASK = "{}_mask"
 
 
-def columns(samples: Sequence[Sample]) -> dict[str, list[Any]]:
-    """Each name's values, sample by sample."""
+def check_not_empty(samples: Sequence[Any]) -> None:
     if not samples:
         raise UsageError("a batch needs at least one sample")
+
+
+def columns(samples: Sequence[Sample]) -> dict[str, list[Any]]:
+    """Each name's values, sample by sample."""
+    check_not_empty(samples)
     for sample in samples:
         if type(sample) is not dict and not isinstance(sample, Mapping):
             raise UsageError(f"a sample is a dict of views and plain values, not a {type(sample).__name__}")

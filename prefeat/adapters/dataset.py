@@ -62,7 +62,7 @@ class Dataset(torch.utils.data.Dataset[Batch]):
         return self.sample(self.store, **self.keys[index])
 
     def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, list) or getattr(index, "ndim", 0) > 0:
+        if is_batch(index):
             return self.batch(index)
 
         def read() -> Batch:
@@ -140,11 +140,11 @@ class Dataset(torch.utils.data.Dataset[Batch]):
     @cached_property
     def identity(self) -> str:
         """A hash of the store's id and the keys, by which a saved position refuses other data."""
-        keys = (
-            {n: list(v) for n, v in self.keys.labels.items()}
-            if isinstance(self.keys, Keys)
-            else list(self.keys)
-        )
+        keys: list[Any]
+        if isinstance(self.keys, Keys):  # as pairs, since a fingerprint forgets the order of a dict
+            keys = [(name, list(labels)) for name, labels in self.keys.labels.items()]
+        else:
+            keys = list(self.keys)
         return hashlib.sha256(self.store.catalog.store_id.encode() + fingerprint(keys)).hexdigest()[:32]
 
     def _check_present(self) -> None:
@@ -176,6 +176,15 @@ class Dataset(torch.utils.data.Dataset[Batch]):
                 consistently(partial(find, index), max_age_s=COMMIT_MAX_AGE_S)
             except MissingError as error:
                 yield f"sample {index}: {error}"
+
+
+def is_batch(index: Any) -> bool:
+    """Whether an index names several samples. A mask is refused, since it would pass for 0s and 1s."""
+    if not isinstance(index, list) and not getattr(index, "ndim", 0):
+        return False
+    if len(index) and str(getattr(index[0], "dtype", type(index[0]).__name__)).endswith("bool"):
+        raise UsageError("expected the indices of a batch, found a mask. Give `np.flatnonzero(mask)`")
+    return True
 
 
 def _views_of(sample: Sample) -> dict[str, View]:

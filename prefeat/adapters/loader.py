@@ -8,12 +8,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-import torch
-
 from prefeat.adapters.buffers import BufferPool
 from prefeat.adapters.dataset import Dataset
 from prefeat.adapters.sampler import FixedBatches, Sampler
-from prefeat.adapters.transfer import Transfer
+from prefeat.adapters.transfer import Device, Transfer
 from prefeat.store.errors import UsageError
 from prefeat.store.schema import check_count
 from prefeat.store.threads import default_threads
@@ -33,13 +31,18 @@ class Loader:
         data: Dataset,
         sampler: Iterable[Sequence[Any]],
         *,
-        device: torch.device | str | int | None = None,
+        device: Device | None = None,
         collate: Callable[[Any], Any] | None = None,
         prefetch: int | None = None,
         threads: int | None = None,
     ) -> None:
         if not isinstance(data, Dataset):
             raise UsageError(f"a Loader reads a prefeat Dataset, not a {type(data).__name__}")
+        if isinstance(sampler, Sampler) and len(sampler.data) != len(data):
+            raise UsageError(
+                f"the Dataset has {len(data):,} samples, and the Sampler was made for another, of "
+                f"{len(sampler.data):,}. Make the Sampler from this Dataset"
+            )
         self.data, self.collate = data, collate
         self.sampler = sampler if isinstance(sampler, Sampler) else FixedBatches(data, sampler)
         self.threads = default_threads() if threads is None else check_count(threads, "threads")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import astuple
 from functools import cached_property
 from typing import Any
@@ -169,7 +169,7 @@ class FixedBatches(Epochs):
 
     def __init__(self, data: Dataset, batches: Iterable[Sequence[Any]]) -> None:
         super().__init__(StepSize(1, None, None))
-        self._data, self._given = data, batches if isinstance(batches, Sized) else list(batches)
+        self._data, self._given = data, list(batches) if isinstance(batches, Iterator) else batches
         self._listed: tuple[int, list[list[Any]]] | None = None
         self._hash = ""
 
@@ -221,7 +221,14 @@ def _codes(data: Dataset, by: GroupBy) -> Array:
         return codes
     numbers: dict[Hashable, int] = {}
     groups = map(by, data.keys) if callable(by) else (tuple(key[name] for name in names) for key in data.keys)
-    return np.array([numbers.setdefault(group, len(numbers)) for group in groups], np.int64)
+    return np.array([numbers.setdefault(_by_value(group), len(numbers)) for group in groups], np.int64)
+
+
+def _by_value(group: Hashable) -> Hashable:
+    """Tensors hash by identity, which would make each sample a group of its own."""
+    if isinstance(group, tuple):
+        return tuple(map(_by_value, group))
+    return tuple(group.flatten().tolist()) if isinstance(group, torch.Tensor) else group
 
 
 def _record_dims(data: Dataset) -> list[str]:

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 from prefeat.store.errors import UsageError
 from prefeat.store.labels import Label, check_labels
+from prefeat.store.schema import check_count
 
 
 def split(
@@ -18,6 +19,7 @@ def split(
     """
     if not 0 <= validation <= 1:
         raise UsageError(f"validation is a fraction from 0 to 1, not {validation!r}")
+    seed = check_count(seed, "seed", 0, 1 << 64)
     sides: tuple[list[Label], list[Label]] = ([], [])
     for case in check_labels("cases", cases):
         draw = int.from_bytes(hashlib.sha256(f"{seed}/{case}".encode()).digest()[:8], "little")

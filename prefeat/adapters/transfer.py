@@ -11,6 +11,8 @@ import torch
 from prefeat.adapters.buffers import Allocate, pinned
 from prefeat.store.errors import UsageError
 
+Device = torch.device | str | int
+
 
 def to_device(value: Any, device: torch.device) -> Any:
     """Move tensors in dicts, lists and tuples. Any other object moves if it has a `to(device)` method."""
@@ -41,7 +43,7 @@ def _tensors(value: Any) -> Iterator[torch.Tensor]:
 class Transfer:
     """On a GPU, batches are decoded into pinned memory and copied on a side stream."""
 
-    def __init__(self, device: torch.device | str | int | None) -> None:
+    def __init__(self, device: Device | None) -> None:
         self._device = None if device is None else torch.device(device)
         self._stream: torch.cuda.Stream | None = None
         self.allocate: Allocate | None = None

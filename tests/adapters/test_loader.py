@@ -209,3 +209,16 @@ def test_puts_from_the_gpu_are_copied_and_checked(tmp_path):
         with pytest.raises(pf.RefusedError, match="NaN"), writer.record(case=1) as record:
             record.put("x", tensor.fill_(float("nan")), step=0)
     assert (store["x"].at(case=0).torch() == torch.arange(20)[:, None]).all()
+
+
+@pytest.mark.parametrize("convert", [list, np.array, torch.tensor])
+def test_a_mask_is_not_taken_for_indices(data, convert):
+    assert data[convert([11, 0])]["case"].tolist() == [3, 0]
+    with pytest.raises(pf.UsageError, match="found a mask"):
+        data[convert([False] * 11 + [True])]
+
+
+def test_a_position_refuses_the_same_keys_in_another_order(data):
+    turned = pf.Dataset(data.store, sample, data.store.keys(chunk=..., case=range(4)))
+    with pytest.raises(pf.ContractError, match="other data"):
+        pf.Sampler(turned).load_state_dict(pf.Sampler(data).state_dict())

@@ -3,6 +3,7 @@ import json
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from stores import write_cells
@@ -154,3 +155,31 @@ def test_a_split_keeps_its_sides_as_cases_are_appended():
     assert 900 < len(held) < 1100
     assert pf.split(cases[:1000], validation=0.25)[1] == [case for case in held if int(case[4:]) < 1000]
     assert pf.split(cases, validation=0.25, seed=1)[1] != held
+    with pytest.raises(pf.UsageError, match="seed must be a whole number"):
+        pf.split(cases, seed=1.0)
+
+
+@pytest.mark.parametrize("wrap", [lambda bucket: bucket, lambda bucket: ("wide", bucket)])
+def test_groups_that_are_tensors_count_by_value(data, wrap):
+    buckets = torch.arange(len(data)) % 4
+    found = pf.Sampler(data, batch_size=8, group_by=lambda key: wrap(buckets[key["case"]]))
+    assert list(found) == list(pf.Sampler(data, batch_size=8, group_by=lambda key: key["case"] % 4))
+
+
+def test_own_batches_are_drawn_anew_each_epoch_unless_they_come_only_once(data):
+    class WithoutLength:
+        def set_epoch(self, epoch):
+            self.epoch = epoch
+
+        def __iter__(self):
+            yield [getattr(self, "epoch", 0)]
+
+    for batches, expected in [(WithoutLength(), [0, 1, 2]), (iter([[5]]), [5, 5, 5])]:
+        loader = pf.Loader(data, batches)
+        assert [batch["case"].item() for _ in range(3) for batch in loader] == expected
+
+
+def test_a_loader_refuses_the_sampler_of_other_data(data, store):
+    fewer = pf.Dataset(store, sample, store.keys(case=range(10)))
+    with pytest.raises(pf.UsageError, match=r"has 211 samples.* another, of 10"):
+        pf.Loader(data, pf.Sampler(fewer))

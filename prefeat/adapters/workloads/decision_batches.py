@@ -11,9 +11,9 @@ import numpy as np
 import torch
 
 from prefeat.adapters.buffers import Allocate
-from prefeat.adapters.collate import Sample
+from prefeat.adapters.collate import Sample, check_not_empty
 from prefeat.adapters.dataset import Dataset
-from prefeat.adapters.transfer import to_device
+from prefeat.adapters.transfer import Device, to_device
 from prefeat.store.dtypes import Array, from_torch
 from prefeat.store.errors import UsageError
 from prefeat.store.labels import Label
@@ -47,7 +47,7 @@ class DecisionBatch:
     counts: list[int]
     n_gold: int
 
-    def to(self, device: torch.device | str | int) -> DecisionBatch:
+    def to(self, device: Device) -> DecisionBatch:
         """A batch on that device, but for the `spans` in the list, which Python loops index with."""
         tensors = {name: value for name, value in vars(self).items() if isinstance(value, torch.Tensor)}
         moved = to_device(tensors, torch.device(device))
@@ -89,8 +89,7 @@ class DecisionExamples(Dataset):
         return decision_batch(read["example"], read["feats"], self.type_ids)
 
     def collate(self, samples: Sequence[Any]) -> Any:
-        if not samples:
-            raise UsageError("a batch needs at least one sample")
+        check_not_empty(samples)
         examples, feats = zip(*samples, strict=True)
         return decision_batch(examples, _pad_rows(feats, self._buffers.for_batch()), self.type_ids)
 

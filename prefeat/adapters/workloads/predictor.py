@@ -11,7 +11,7 @@ import torch
 
 from prefeat.adapters.buffers import Allocate
 from prefeat.adapters.collate import Batch, Sample, columns
-from prefeat.adapters.dataset import Dataset
+from prefeat.adapters.dataset import Dataset, is_batch
 from prefeat.adapters.workloads.axes import CROSS, HIDDEN, LATENT, PREFEATURE, named
 from prefeat.store.errors import LabelError, UsageError
 from prefeat.store.keys import Keys
@@ -110,7 +110,7 @@ class PredictorSamples(Dataset):
         return self.sample(self.store, *self.key(index))
 
     def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, list) or getattr(index, "ndim", 0) > 0:
+        if is_batch(index):
             return self.batch(index)
         prompt, chunk, step = key = self.key(index)
         tensors = {name: rows[0] for name, rows in self._read([key], None, None).items()}

@@ -7,12 +7,11 @@ import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-import torch
-
 from prefeat.adapters.collate import Batch, Sample
-from prefeat.adapters.dataset import Dataset
+from prefeat.adapters.dataset import Dataset, is_batch
 from prefeat.adapters.loader import Loader
 from prefeat.adapters.sampler import Sampler
+from prefeat.adapters.transfer import Device
 from prefeat.adapters.workloads.axes import HIDDEN, LATENT, named
 from prefeat.adapters.workloads.cases import Case, read_cases
 from prefeat.store.errors import RefusedError, StaleError
@@ -23,8 +22,6 @@ from prefeat.store.store import Store
 
 _TARGETS = ("hidden", "flow", "timestep")
 _CASES_PER_READ = 1024
-
-Device = torch.device | str | int | None
 
 
 def trajectory_stage(
@@ -81,8 +78,7 @@ class TrajectoryCases(Dataset):
         _check_bound(self.cases, (source for run in runs for source in store["source"].at(case=run).value()))
 
     def __getitem__(self, index: Any) -> Any:
-        is_batch = isinstance(index, list) or getattr(index, "ndim", 0) > 0
-        return self.batch(index) if is_batch else self.cases[operator.index(index)].copy()
+        return self.batch(index) if is_batch(index) else self.cases[operator.index(index)].copy()
 
     def batch(self, indices: Sequence[Any], **_: Any) -> Any:
         return [self[index] for index in indices]
@@ -99,7 +95,7 @@ class TrajectoryCases(Dataset):
         case: Case,
         *,
         order: Iterable[tuple[Label, Label]] | None = None,
-        device: Device = None,
+        device: Device | None = None,
         prefetch: int = 2,
     ) -> Iterator[Batch]:
         """A case's targets, read and moved `prefetch` ahead: `hidden`, `flow`, `timestep`, `chunk`, `step`.
@@ -117,7 +113,7 @@ class TrajectoryCases(Dataset):
         data, alone = Dataset(self.store, _one_target, keys, check=False), [[at] for at in range(len(keys))]
         return iter(Loader(data, alone, device=device, collate=unbatch, prefetch=prefetch))
 
-    def target(self, case: Case, *, chunk: Label, step: Label, device: Device = None) -> Batch:
+    def target(self, case: Case, *, chunk: Label, step: Label, device: Device | None = None) -> Batch:
         """One target. Its copy to a GPU does not block."""
         (found,) = self.targets(case, order=[(chunk, step)], device=device)
         return found

@@ -14,8 +14,9 @@ import numpy as np
 import torch
 
 from prefeat.adapters.buffers import Allocate
-from prefeat.adapters.collate import Batch, Sample, stack_plain
-from prefeat.adapters.dataset import Dataset
+from prefeat.adapters.collate import Batch, Sample, check_not_empty, stack_plain
+from prefeat.adapters.dataset import Dataset, is_batch
+from prefeat.adapters.transfer import Device
 from prefeat.adapters.workloads.videos_manifest import open_to_fill, open_to_serve
 from prefeat.adapters.workloads.videos_misses import Miss, decode_miss, is_lasting
 from prefeat.processing.models.video import VideoTeacher
@@ -103,7 +104,7 @@ class VideoCache(Dataset):
     # Loading: in the Loader's threads, or in a DataLoader's workers.
 
     def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, list) or getattr(index, "ndim", 0) > 0:
+        if is_batch(index):
             return self.batch(index)
         item = self._item(index)
         return item | super().__getitem__(item["index"]) if item["hit"] else item
@@ -126,8 +127,7 @@ class VideoCache(Dataset):
         return self._join(samples, torch.stack(hits) if hits else self._read([]))
 
     def _join(self, items: Sequence[Sample], hit_features: torch.Tensor) -> Batch:
-        if not items:
-            raise UsageError("a batch needs at least one sample")
+        check_not_empty(items)
         lists = {name: [item[name] for item in items] for name in _LISTS}
         tensors = {name: stack_plain(name, [item[name] for item in items]) for name in _TENSORS}
         return lists | tensors | {"hit_features": hit_features}
@@ -193,7 +193,7 @@ class VideoCache(Dataset):
 
     # Publishing: in the trainer.
 
-    def fill(self, batch: Mapping[str, Any], device: torch.device | str | int | None = None) -> torch.Tensor:
+    def fill(self, batch: Mapping[str, Any], device: Device | None = None) -> torch.Tensor:
         """Compute and publish the batch's misses, and give all its features as [batch, block, ...].
 
         They are the stored bits, on `device` or else where the Loader put the batch. The first miss loads
