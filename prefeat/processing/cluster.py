@@ -12,7 +12,7 @@ from importlib.machinery import ModuleSpec
 from typing import Any
 
 import dask.config
-from distributed import Client, Nanny, Scheduler, SpecCluster
+from distributed import Client, Nanny, Scheduler, Security, SpecCluster
 
 from prefeat.store.errors import PrefeatError, StorageError, UsageError
 from prefeat.store.store import Store, reopen
@@ -54,8 +54,13 @@ def _caller_untouched(variables: Sequence[str]) -> Iterator[None]:
 
 @contextmanager
 def local_cluster(environments: Sequence[dict[str, str]]) -> Iterator[Client]:
-    """A worker process for each environment. Everything listens on loopback only."""
-    loopback = {"host": "127.0.0.1", "dashboard": False, "dashboard_address": "127.0.0.1:0"}
+    """A worker process for each environment. Everything listens on loopback only.
+
+    Whoever reaches Dask can run code through it, so a key made for this cluster keeps other users out.
+    """
+    security = Security.temporary()
+    private = {"host": "127.0.0.1", "protocol": "tls", "security": security}
+    loopback = {**private, "dashboard": False, "dashboard_address": "127.0.0.1:0"}
     # NumPy reads this before a worker gets its own environment. It replaces Dask's defaults, which give the
     # teacher one thread and make the allocator return memory at once.
     threads = {"OMP_NUM_THREADS": environments[0]["OMP_NUM_THREADS"]}
@@ -74,7 +79,7 @@ def local_cluster(environments: Sequence[dict[str, str]]) -> Iterator[Client]:
         specs = {at: {"cls": Nanny, "options": {**worker, "env": env}} for at, env in enumerate(environments)}
         scheduler = {"cls": Scheduler, "options": {**loopback, "port": 0}}
         with (
-            SpecCluster(specs, scheduler, silence_logs=logging.CRITICAL) as cluster,
+            SpecCluster(specs, scheduler, security=security, silence_logs=logging.CRITICAL) as cluster,
             Client(cluster, set_as_default=False) as client,
         ):
             yield client

@@ -8,12 +8,13 @@ import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from functools import partial
 
 import dask.config
 import numpy as np
 import psutil
 import pytest
-from distributed import Client
+from distributed import Client, Security
 from teachers import (
     HERE,
     Awkward,
@@ -28,6 +29,8 @@ from teachers import (
 
 import prefeat as pf
 from prefeat.cli import main
+from prefeat.processing.cluster import local_cluster
+from prefeat.processing.devices import worker_environments
 from prefeat.store.threads import usable_cpus
 
 # Dask serves HTTP on every interface unless it is given an address.
@@ -121,6 +124,20 @@ def test_our_cluster_listens_on_loopback_and_leaks_no_environment(path, diary, b
     assert len(teacher.logged("load")) == 2 and len(teacher.seen()) == 40
     assert not any(worker.is_running() for worker in workers)
     assert_holds(path, inputs)
+
+
+def test_our_cluster_serves_only_the_client_that_has_its_key():
+    with local_cluster(worker_environments(1, [])) as client:
+        assert client.submit(abs, -3).result() == 3
+        (worker,) = client.scheduler_info()["workers"].items()
+        assert worker[0].startswith("tls://") and worker[1]["nanny"].startswith("tls://")
+        address = client.scheduler.address
+        for stranger in [
+            partial(Client, address.replace("tls://", "tcp://")),
+            partial(Client, address, security=Security.temporary()),
+        ]:
+            with pytest.raises(OSError):
+                stranger(timeout=1, set_as_default=False)
 
 
 def test_a_script_needs_no_main_guard_and_a_crash_restarts_our_worker(tmp_path, path):
