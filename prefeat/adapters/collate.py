@@ -10,7 +10,7 @@ import torch
 
 from prefeat.adapters.buffers import Allocate
 from prefeat.store.decoder import run
-from prefeat.store.dtypes import ENCODED, Array, to_torch
+from prefeat.store.dtypes import BFLOAT16, ENCODED, Array, to_torch
 from prefeat.store.errors import UsageError
 from prefeat.store.reader import Job, Stack
 from prefeat.store.views import View, read_values
@@ -92,6 +92,12 @@ def mask(lengths: Array, sizes: Sequence[int]) -> Array:
     return np.asarray(inside)
 
 
+def _is_numeric(value: Any) -> bool:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.dtype.kind in "biufc" or value.dtype == BFLOAT16
+    return isinstance(value, torch.Tensor)
+
+
 def stack_plain(name: str, values: Sequence[Any]) -> Any:
     """Tensors, arrays and numbers become one tensor, as under torch's own collate. The rest stays a list."""
     kinds = set(map(type, values))
@@ -102,7 +108,7 @@ def stack_plain(name: str, values: Sequence[Any]) -> Any:
             if array.dtype.kind in "bif" and (array.dtype.kind == "f") == (float in kinds)
             else list(values)
         )
-    if not all(isinstance(value, torch.Tensor | np.ndarray | np.number | np.bool_) for value in values):
+    if not all(map(_is_numeric, values)):
         return list(values)
     tensors = [value if isinstance(value, torch.Tensor) else to_torch(np.array(value)) for value in values]
     if len(shapes := {tuple(tensor.shape) for tensor in tensors}) > 1:

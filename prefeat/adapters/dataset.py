@@ -120,7 +120,7 @@ class Dataset(torch.utils.data.Dataset[Batch]):
     def lengths(self, name: str | None = None) -> Array:
         """int64 [sample]: the ragged length of the view `name`, from commits alone.
 
-        `name` may be left out if only one view is ragged. Several ragged axes or kept labels multiply.
+        `name` may be left out if only one view is ragged. Ragged axes and kept labels multiply, padded.
         """
         ragged = list(self._ragged_axes) if len(self) else [name or ""]
         if name not in ragged and (name is not None or len(ragged) != 1):
@@ -129,9 +129,10 @@ class Dataset(torch.utils.data.Dataset[Batch]):
 
         def measure(indices: range) -> Array:
             views = [self.views(index)[chosen] for index in indices]
-            if not any(view.kept for view in views):
+            if not any(view.kept or view.sizes for view in views):
                 return np.asarray(Stack(views).lengths().prod(axis=-1))
-            return np.array([prod(view.kept) * view.lengths().prod(axis=-1).max(initial=0) for view in views])
+            places = [len(views[0].kept) + place for place in self._ragged_axes[chosen]]
+            return np.array([prod(view.kept) * np.take(view.shape, places).prod() for view in views])
 
         runs = (range(len(self))[start : start + 4096] for start in range(0, len(self), 4096))
         parts = [consistently(partial(measure, run), max_age_s=COMMIT_MAX_AGE_S) for run in runs]

@@ -160,6 +160,7 @@ def export(
     """
     path = Path(path).expanduser()
     check_target(path, overwrite=overwrite)
+    store.catalog.storage.refuse_inside(path)
     names = list(store) if fields is None else [fields] if isinstance(fields, str) else fields
     wanted = [store[name] for name in dict.fromkeys(names)]
     chosen = _choose(store, wanted, select or {})

@@ -51,8 +51,9 @@ class Epochs(ABC):
             self.epoch, self._start, self._progress = int(epoch), [], []
 
     def state_dict(self) -> dict[str, Any]:
+        identity = self._identity()
         progress = [[steps, *astuple(size)] for steps, size in self._progress]
-        return {"data": self._identity(), "epoch": self.epoch, "progress": progress}
+        return {"data": identity, "epoch": self.epoch, "progress": progress}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         try:
@@ -171,12 +172,26 @@ class FixedBatches(Epochs):
         super().__init__(StepSize(1, None, None))
         self._data, self._given = data, list(batches) if isinstance(batches, Iterator) else batches
         self._listed: tuple[int, list[list[Any]]] | None = None
-        self._hash = ""
+        self._hash, self._told = "", 0
+        sources = (batches, getattr(batches, "sampler", None))
+        self._sources: list[Any] = [source for source in sources if hasattr(source, "set_epoch")]
+
+    def _follow_sources(self) -> None:
+        """Loops written for torch call `set_epoch` on their own sampler."""
+        for source in self._sources:
+            if (epoch := getattr(source, "epoch", self._told)) != self._told:
+                self.set_epoch(epoch)
+
+    def begin(self) -> tuple[Iterator[Sequence[Any]], Callable[[], None]]:
+        self._list()
+        return super().begin()
 
     def _list(self) -> list[list[Any]]:
+        self._follow_sources()
         if self._listed is None or self._listed[0] != self.epoch:
-            for source in (self._given, getattr(self._given, "sampler", None)):
-                getattr(source, "set_epoch", lambda _: None)(self.epoch)
+            self._told = self.epoch
+            for source in self._sources:
+                source.set_epoch(self.epoch)
             try:
                 self._listed, self._hash = (self.epoch, [list(batch) for batch in self._given]), ""
             except TypeError as error:

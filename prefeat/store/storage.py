@@ -9,9 +9,10 @@ import stat
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
-from prefeat.store.errors import DamageError, StorageError
+from prefeat.store.errors import DamageError, StorageError, UsageError
 
 if TYPE_CHECKING:
     from prefeat.store.reader import Job
@@ -94,6 +95,12 @@ class Storage(ABC):
             return self.read(path, len(content)) == content
         except DamageError:
             return False
+
+    def refuse_inside(self, output: Path) -> None:
+        if self.is_local and output.resolve().is_relative_to(Path(self.location).resolve()):
+            raise UsageError(
+                f"{output} is inside the store, where Zarr readers expect only arrays. Write it elsewhere"
+            )
 
     def uncached(self) -> Storage:
         """The same storage, read past any cache of ours, where damage would not show."""

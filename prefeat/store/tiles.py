@@ -19,6 +19,8 @@ SMALL_TILE_BYTES = 8 << 10
 LARGE_TILE_BYTES = 4 << 20
 TILES_PER_CELL = 256
 
+_FEW_TILES = 16
+
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
@@ -89,9 +91,7 @@ def _span(slices: Sequence[slice], steps: Shape) -> tuple[int, int]:
     return first, 1 + sum((part.stop - 1) * step for part, step in zip(slices, steps, strict=True))
 
 
-@lru_cache(maxsize=8192)
-def pieces(shape: Shape, origin: Origin, tile: Shape, grid: Shape, row_shape: Shape) -> tuple[Piece, ...]:
-    """Cut a box of `shape` by tiles, for an output whose axes after the first have `row_shape`."""
+def _cut(shape: Shape, origin: Origin, tile: Shape, grid: Shape, row_shape: Shape) -> tuple[Piece, ...]:
     corners = zip(shape, origin or [(0, 1)] * len(shape), strict=True)
     box = [range(start, start + size * step, step) for size, (start, step) in corners]
     grid_steps, tile_steps = strides(grid), strides(tile)
@@ -104,3 +104,13 @@ def pieces(shape: Shape, origin: Origin, tile: Shape, grid: Shape, row_shape: Sh
         start = start if items == count == stop - start else -1
         found.append(Piece(sum(map(mul, numbers, grid_steps)), items, start, source, target))
     return tuple(found)
+
+
+# A piece takes about 500 bytes, and ragged cells come in thousands of shapes.
+_cut_in_few, _cut_in_many = lru_cache(8192)(_cut), lru_cache(256)(_cut)
+
+
+def pieces(shape: Shape, origin: Origin, tile: Shape, grid: Shape, row_shape: Shape) -> tuple[Piece, ...]:
+    """Cut a box of `shape` by tiles, for an output whose axes after the first have `row_shape`."""
+    few = prod(grid) <= _FEW_TILES or prod(map(ceil_div, shape, tile)) <= _FEW_TILES
+    return (_cut_in_few if few else _cut_in_many)(shape, origin, tile, grid, row_shape)

@@ -12,8 +12,8 @@ import numpy as np
 
 from prefeat.store.catalog import Catalog
 from prefeat.store.decoder import run
-from prefeat.store.dtypes import ENCODED, Array, to_torch
-from prefeat.store.errors import DamageError, LabelError, MissingError, UsageError
+from prefeat.store.dtypes import ENCODED, Array, cast, to_torch
+from prefeat.store.errors import DamageError, LabelError, MissingError, RefusedError, UsageError
 from prefeat.store.ledger import Ledger
 from prefeat.store.reader import Cell, Stack
 from prefeat.store.schema import check_count
@@ -162,6 +162,11 @@ class View:
 
     def numpy(self, *, fill: float | None = None) -> Array:
         """Read into a new array. `fill` stands in for padding and for absent cells, which otherwise raise."""
+        if fill is not None:
+            try:
+                cast(np.array([fill]), self.dtype, rounding=True)
+            except RefusedError as error:
+                raise UsageError(f"cannot fill {self} with {fill}: {error}") from None
         return consistently(lambda: self._read(fill))
 
     def _read(self, fill: float | None) -> Array:

@@ -304,3 +304,8 @@ def test_an_export_that_was_compressed_since_still_comes_back(store, tmp_path):
             opened.create_dataset(name, data=array, compression="gzip" if array.size else None)
     assert import_files(packed, tmp_path / "back.zarr").ok
     assert_same_cells(pf.open(tmp_path / "back.zarr"), store)
+
+
+def test_an_export_is_not_written_into_its_store(store):
+    with pytest.raises(pf.UsageError, match="inside the store"):
+        export(store, f"{store.location}/all.safetensors")

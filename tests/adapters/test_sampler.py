@@ -183,3 +183,28 @@ def test_a_loader_refuses_the_sampler_of_other_data(data, store):
     fewer = pf.Dataset(store, sample, store.keys(case=range(10)))
     with pytest.raises(pf.UsageError, match=r"has 211 samples.* another, of 10"):
         pf.Loader(data, pf.Sampler(fewer))
+
+
+def test_a_token_budget_counts_a_views_own_padding(store):
+    data = pf.Dataset(store, lambda store, case: {"x": store["x"].at(case=case).pad(n=100)}, store.keys())
+    assert max(batch["x"].numel() for batch in pf.Loader(data, pf.Sampler(data, max_tokens=400))) == 400
+
+
+def test_an_epoch_set_on_torchs_sampler_is_followed(data):
+    def torchs():
+        own = torch.utils.data.DistributedSampler(data, num_replicas=2, rank=0)
+        return torch.utils.data.BatchSampler(own, 16, drop_last=False)
+
+    given, reference = torchs(), torchs()
+    loader = pf.Loader(data, given)
+    for epoch, told in [(5, True), (6, False), (7, True), (2, True)]:
+        if told:
+            given.sampler.set_epoch(epoch)
+        reference.sampler.set_epoch(epoch)
+        assert len(loader) == len(reference)
+        assert [batch["case"].tolist() for batch in loader] == list(reference)
+
+
+def test_arrays_of_strings_stay_a_list(store):
+    data = pf.Dataset(store, lambda store, case: {"tags": np.array(["a", str(case)])}, store.keys())
+    assert [tags.tolist() for tags in data[[0, 1]]["tags"]] == [["a", "0"], ["a", "1"]]

@@ -209,3 +209,13 @@ def test_reads_span_more_files_than_a_process_may_open(scratch, compress):
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     assert all(same_bits(values, cells) for values in found)
+
+
+@pytest.mark.parametrize("fill", [0.5, float("nan"), 1 << 40])
+def test_a_fill_that_the_type_cannot_hold_is_refused(tmp_path, fill):
+    runs.create(tmp_path)
+    runs.write(tmp_path, ["c0"])
+    view = pf.open(tmp_path)["x"].at(case="c1", step=0)
+    assert view.numpy(fill=-1).tolist() == [-1] * 3
+    with pytest.raises(pf.UsageError, match="cannot fill"):
+        view.numpy(fill=fill)

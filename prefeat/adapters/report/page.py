@@ -87,10 +87,7 @@ def _check_output(store: Store, path: Path) -> None:
     """Before the work, not after it."""
     if path.is_dir() or not path.parent.is_dir():
         raise UsageError(f"cannot write the report to {path}: give a file in a folder that exists")
-    if store.catalog.storage.is_local and path.resolve().is_relative_to(Path(store.location).resolve()):
-        raise UsageError(
-            f"{path} is inside the store, where Zarr readers expect only arrays. Write it elsewhere"
-        )
+    store.catalog.storage.refuse_inside(path)
 
 
 def _template() -> jinja2.Template:
