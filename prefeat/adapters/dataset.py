@@ -50,6 +50,10 @@ class Dataset(torch.utils.data.Dataset[Batch]):
             raise UsageError(f"a Dataset takes a store from `prefeat.open`, not {store!r}")
         self.store, self.sample = store, sample
         self.keys: Sequence[Mapping[str, Any]] = keys if isinstance(keys, Sequence) else list(keys)
+        if len(self.keys) and not isinstance(first := self.keys[0], Mapping):
+            raise UsageError(
+                f"a key is a dict of labels, as `store.keys(case=...)` gives them, not {first!r}"
+            )
         self._buffers = BufferPool()
         if check:
             self._check_present()
@@ -124,7 +128,9 @@ class Dataset(torch.utils.data.Dataset[Batch]):
         """
         ragged = list(self._ragged_axes) if len(self) else [name or ""]
         if name not in ragged and (name is not None or len(ragged) != 1):
-            raise UsageError(f"name the ragged view whose lengths count; the samples have {ragged}")
+            raise UsageError(
+                f"name the ragged view whose lengths count (by_length= of a Sampler), out of {ragged}"
+            )
         chosen = name or ragged[0]
 
         def measure(indices: range) -> Array:

@@ -43,6 +43,8 @@ class Loader:
                 f"the Dataset has {len(data):,} samples, and the Sampler was made for another, of "
                 f"{len(sampler.data):,}. Make the Sampler from this Dataset"
             )
+        if isinstance(sampler, int):
+            raise UsageError(f"a Loader takes a sampler, such as `Sampler(data, batch_size={sampler})`")
         self.data, self.collate = data, collate
         self.sampler = sampler if isinstance(sampler, Sampler) else FixedBatches(data, sampler)
         self.threads = default_threads() if threads is None else check_count(threads, "threads")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import time
+import traceback
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, ThreadPoolExecutor, wait
@@ -287,7 +288,16 @@ def _file_status(row: Row) -> list[tuple[int, int, int]]:
 
 
 def _reason(error: BaseException) -> str:
-    return str(error) if isinstance(error, PrefeatError) else f"{type(error).__name__}: {error}"
+    """With the last line of the user's teacher that ran, since a worker's traceback is not kept."""
+    if isinstance(error, PrefeatError):
+        return str(error)
+    called = list(traceback.walk_tb(error.__traceback__))[1:]
+    place = ""
+    if called and not called[0][0].f_globals.get("__name__", "").startswith("prefeat."):
+        file = called[0][0].f_code.co_filename
+        line = [line for frame, line in called if frame.f_code.co_filename == file][-1]
+        place = f" ({os.path.basename(file)}, line {line})"
+    return f"{type(error).__name__}: {error}{place}"
 
 
 def _raise_if_device_lost(error: Exception, records: Sequence[Record]) -> None:

@@ -102,11 +102,17 @@ def _named(source: str, names: Sequence[object], values: Iterable[list[Any]]) ->
 
 
 def _read_folder(folder: Path, bare: str, suffixes: tuple[str, ...]) -> Table:
-    names = _walk(str(folder), "", frozenset())
+    if _is_store(str(folder)):
+        raise InputError(f"{folder}: expected a folder of inputs, found a store. Check the arguments' order.")
+    names = list(_walk(str(folder), "", frozenset()))
     kept = sorted(name for name in names if name.lower().endswith(suffixes or ""))
     if not kept:
         ending = f" ending in {', '.join(suffixes)}" if suffixes else ""
-        raise InputError(f"{folder}: expected files{ending}, found none. Hidden files are skipped.")
+        others = ", ".join(sorted({os.path.splitext(name)[1].lower() for name in names} - {""})[:8])
+        advice = "Hidden files are skipped."
+        if others:
+            advice = f"It has {others}: check the teacher's kind, which --frames makes video."
+        raise InputError(f"{folder}: expected files{ending}, found none. {advice}")
     return Table(str(folder), {bare: kept}, is_folder=True)
 
 

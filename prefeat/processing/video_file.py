@@ -116,7 +116,10 @@ def _choose_stream(container: InputContainer, choice: int | None) -> VideoStream
     if len(streams) > 1 if choice is None else choice >= len(streams):
         expected = "one video stream" if choice is None else f"video stream {choice}"
         found = ", ".join(f"{i} ({_describe(s)})" for i, s in enumerate(streams))
-        raise InputError(f"expected {expected}, found {found}. Choose one with the stream option.")
+        raise InputError(
+            f"expected {expected}, found {found}. Choose one with --stream (stream= in Python), "
+            "which takes a new store or stage."
+        )
     stream = streams[choice or 0]
     if stream.codec_context is None:
         raise InputError("this FFmpeg has no decoder for its video codec. Convert it, or leave it out.")

@@ -175,7 +175,9 @@ def connect(location: Location, **remote: Any) -> Storage:
 
         return RemoteStorage(str(location), **remote)
     if given := [name for name, value in remote.items() if value is not None]:
-        raise UsageError(f"{' and '.join(given)} only apply to a store at a URL, not to {location}")
+        raise UsageError(
+            f"{' and '.join(given)} only apply to a store at a remote URL, not to the local {location}"
+        )
     return LocalStorage(folder)
 
 

@@ -208,3 +208,10 @@ def test_an_epoch_set_on_torchs_sampler_is_followed(data):
 def test_arrays_of_strings_stay_a_list(store):
     data = pf.Dataset(store, lambda store, case: {"tags": np.array(["a", str(case)])}, store.keys())
     assert [tags.tolist() for tags in data[[0, 1]]["tags"]] == [["a", "0"], ["a", "1"]]
+
+
+def test_labels_for_keys_and_a_number_for_a_sampler_are_refused(store, data):
+    with pytest.raises(pf.UsageError, match="a key is a dict"):
+        pf.Dataset(store, sample, store.dimensions["case"])
+    with pytest.raises(pf.UsageError, match="batch_size=2"):
+        pf.Loader(data, 2)

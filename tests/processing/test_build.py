@@ -1,6 +1,9 @@
 """What a build does and skips, in this process."""
 
+import inspect
+import linecache
 import os
+import re
 import shutil
 import threading
 
@@ -85,7 +88,9 @@ def test_a_record_fails_alone_and_is_tried_again(path, new, batch_size):
     report = build(path, new(batch_size=batch_size), inputs)
     found = reasons(report)
     assert (report.ok, report.built, list(found)) == (False, 11, list(bad))
-    assert (found["c1"], found["c3"]) == ("ZeroDivisionError: by design", "cannot read it")
+    line = re.fullmatch(r"ZeroDivisionError: by design \(teachers.py, line (\d+)\)", found["c1"])[1]
+    assert "ZeroDivisionError" in linecache.getline(inspect.getfile(Scripted), int(line))
+    assert found["c3"] == "cannot read it"
     assert "'x'" in found["c4"] and "missing" in found["c8"] and found["c13"] == "declined"
     assert pf.open(path).failures() == report.failures
     assert_holds(path, [row for row in inputs if row["case"] not in bad])

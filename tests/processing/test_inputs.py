@@ -7,6 +7,7 @@ import numpy as np
 import orjson
 import pytest
 
+import prefeat as pf
 from prefeat.processing.inputs import Inputs, load_rows
 from prefeat.processing.inputs_checks import LIST_FOLDER_FROM_NAMES
 from prefeat.store.errors import InputError, UsageError
@@ -245,3 +246,11 @@ def test_the_table_is_json_while_the_teacher_gets_the_values():
 def test_a_wrong_declaration_is_the_programs_fault(declaration):
     with pytest.raises(UsageError):
         load_rows(["a"], **declaration)
+
+
+def test_a_folder_of_the_wrong_kind_is_named_as_what_it_is(tmp_path):
+    (tmp_path / "a.JPG").touch()
+    with pytest.raises(pf.InputError, match=r"found none\. It has \.jpg"):
+        load_rows(tmp_path, columns=("media",), suffixes=(".mp4",))
+    with pytest.raises(pf.InputError, match="found a store"):
+        load_rows(pf.create(tmp_path / "store", {"case": [0]}).location, columns=("media",))

@@ -123,7 +123,7 @@ def test_bad_settings(tmp_path):
         TileCache(str(tmp_path), 10)
     with pytest.raises(pf.UsageError, match="give cache_dir"):
         pf.open("memory://store", cache_bytes=MB)
-    with pytest.raises(pf.UsageError, match="only apply to a store at a URL"):
+    with pytest.raises(pf.UsageError, match="only apply to a store at a remote URL"):
         pf.open(tmp_path, cache_dir=tmp_path)
 
 

@@ -80,7 +80,9 @@ def plan_patterns(folder: Folder, options: Options) -> Plan:
         for name, kind in pattern.kinds.items()
     }
     per = list(options.per) or [name for name in kinds if name != FIELD][:1]
-    if not per or FIELD in per or not set(per) <= set(kinds):
+    if not per:
+        raise UsageError("a pattern needs a dimension that names the records, as in '{case}.npy'")
+    if FIELD in per or not set(per) <= set(kinds):
         raise UsageError(
             f"records need a dimension in a pattern, such as {{case}}: {per} is not among {list(kinds)}"
         )

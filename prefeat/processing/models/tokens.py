@@ -54,7 +54,8 @@ class Tokenizer:
         if len(ids) > self._max_tokens:
             raise InputError(
                 f"{where} has {'over ' if len(head) < len(text) else ''}{len(ids)} tokens, and the limit is "
-                f"{self._max_tokens}. Shorten it, raise max_tokens, or ask for truncation."
+                f"{self._max_tokens}. Shorten it, or build a new store or stage with --truncate or a larger "
+                "--max-tokens (truncate= and max_tokens= in Python)."
             )
         if not ids:
             raise InputError(f"{where} has no tokens.")
