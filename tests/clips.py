@@ -1,5 +1,7 @@
 """Small synthetic video files, encoded with PyAV."""
 
+import os
+from contextlib import contextmanager
 from fractions import Fraction
 
 import av
@@ -17,6 +19,17 @@ def pictures(frames, size, seed=0):
         yield picture
 
 
+@contextmanager
+def _same_priority():
+    """Under root, SVT-AV1 leaves its caller at real-time priority, where a busy test starves all others."""
+    policy, parameters = os.sched_getscheduler(0), os.sched_getparam(0)
+    try:
+        yield
+    finally:
+        os.sched_setscheduler(0, policy, parameters)
+
+
+@_same_priority()
 def write_clip(
     path,
     frames=30,

@@ -181,7 +181,7 @@ def test_the_store_cannot_lie_in_the_source(tmp_path, scheme):
         ([], "give --pattern, or a --layout"),
         (["--layout", "decisions"], "named like manifest.jsonl"),
         (["--layout", "predictor", "--per", "case"], "'per' does not apply"),
-        (["--pattern", "0.npy"], "records need a dimension"),
+        (["--pattern", "0.npy"], "needs a dimension that names the records"),
         (["--pattern", "{case.npy"], "cannot read the pattern"),
         (["--pattern", "../old/{case}.npy"], "no file of"),
         (["--pattern", PATTERN, "--count", "case=3"], "cannot count 'case'"),

@@ -76,12 +76,11 @@ def churn(path, rounds):
         assert runs.damage(path) == []
         with suppress(pf.StorageError):
             runs.mend(path)
-        # A cleaner commits faster than a writer, so on a slow disk one that never stops would starve them.
-        if chance.random() < 0.2 and next(cleanings) < 2 * rounds:
+        if chance.random() < 0.2:
             runs.clean(path)
 
     runs.build(path, 3)
-    store, chance, cleanings = pf.open(path), random.Random(0), itertools.count()
+    store, chance = pf.open(path), random.Random(0)
     writers = [partial(replace, case, 10_000 * at) for at, case in enumerate(["c0", "c0", "c1"])]
     together(*writers, partial(meanwhile, read), partial(meanwhile, tidy))
     runs.clean(path)
