@@ -10,7 +10,7 @@ import torch
 
 from prefeat.adapters.buffers import Allocate
 from prefeat.store.decoder import run
-from prefeat.store.dtypes import BFLOAT16, ENCODED, Array, to_torch
+from prefeat.store.dtypes import ENCODED, Array, is_float, to_torch
 from prefeat.store.errors import UsageError
 from prefeat.store.reader import Job, Stack
 from prefeat.store.views import View, read_values
@@ -94,7 +94,7 @@ def mask(lengths: Array, sizes: Sequence[int]) -> Array:
 
 def _is_numeric(value: Any) -> bool:
     if isinstance(value, np.ndarray | np.generic):
-        return value.dtype.kind in "biufc" or value.dtype == BFLOAT16
+        return value.dtype.kind in "biuc" or is_float(value.dtype)
     return isinstance(value, torch.Tensor)
 
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from prefeat.store.disk import opened, start_writeback, write_all
+from prefeat.store.disk import opened, release_pages, write_all
 from prefeat.store.dtypes import BFLOAT16, FLOATS, INTEGERS, Array, as_bytes
 from prefeat.store.errors import UsageError
 from prefeat.store.tiles import Shape
@@ -91,7 +91,7 @@ def new_container(
             part = items[start : start + _WRITE_ITEMS]
             content = as_bytes(_widen(part) if widened else part)
             write_all(descriptor, [content.data], offsets[name])
-            start_writeback(descriptor, offsets[name], len(content))
+            release_pages(descriptor, offsets[name], len(content))
             offsets[name] += len(content)
 
     try:

@@ -15,7 +15,7 @@ from tqdm import tqdm
 from prefeat.processing.copy_files import Item, committed_items, other_file
 from prefeat.store.catalog import Catalog
 from prefeat.store.commits import SCHEMA_COPY, STAGING
-from prefeat.store.disk import Disk, opened, write_all
+from prefeat.store.disk import Disk, opened, release_pages, write_all
 from prefeat.store.errors import DamageError, FormatError, StorageError, UsageError
 from prefeat.store.remote import RemoteStorage
 from prefeat.store.schema_log import SCHEMA
@@ -69,8 +69,7 @@ class _Folder(Disk):
                     write_all(descriptor, [chunk], offset)
                     offset += len(chunk)
                 os.fsync(descriptor)
-                if hasattr(os, "posix_fadvise"):  # so that the check reads the disk, not its cache
-                    os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+                release_pages(descriptor, 0, 0)  # all, so that the check reads the disk, not its cache
             os.rename(self.path(path + _PARTIAL), self.path(path))
             self.sync(os.path.dirname(path))
 

@@ -36,8 +36,8 @@ def write_all(descriptor: int, parts: Iterable[bytes | bytearray | memoryview], 
             rest, offset = rest[written:], offset + written
 
 
-def start_writeback(descriptor: int, offset: int, size: int) -> None:
-    """Send written bytes to the disk now, so that the final sync is short."""
+def release_pages(descriptor: int, offset: int, size: int) -> None:
+    """Take synced bytes out of the page cache. Others start for the disk, so that the final sync is short."""
     if hasattr(os, "posix_fadvise"):
         os.posix_fadvise(descriptor, offset, size, os.POSIX_FADV_DONTNEED)
 

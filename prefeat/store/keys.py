@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from math import prod
 from typing import Any, overload
@@ -15,16 +15,20 @@ from prefeat.store.labels import Dimension, Key, Label
 from prefeat.store.tiles import strides
 
 
+def _getter(labels: Sequence[Label] | Dimension) -> Callable[[int], Label]:
+    if not isinstance(labels, Dimension):
+        return labels.__getitem__
+    return labels.labels.__getitem__ if isinstance(labels.labels, range) else labels.label
+
+
 class Keys(Sequence[Key]):
     """Every combination of the labels, in row-major order: the last dimension changes fastest."""
 
-    def __init__(self, labels: Mapping[str, Sequence[Label]], whole: Iterable[Dimension] = ()) -> None:
-        """`whole` are dimensions that have just these labels, so that they can hand them out themselves."""
-        self._labels = dict(labels)
-        getters: dict[str, Callable[[int], Label]] = {n: x.__getitem__ for n, x in labels.items()}
-        getters |= {dim.name: dim.label for dim in whole if not isinstance(dim.labels, range)}
-        shape = [len(values) for values in labels.values()]
-        self._axes = list(zip(getters, getters.values(), strides(shape), shape, strict=True))
+    def __init__(self, labels: Mapping[str, Sequence[Label] | Dimension]) -> None:
+        """A dimension stands for all the labels that it has now."""
+        self._labels = {name: x.labels if isinstance(x, Dimension) else x for name, x in labels.items()}
+        shape = [len(values) for values in self._labels.values()]
+        self._axes = list(zip(labels, map(_getter, labels.values()), strides(shape), shape, strict=True))
         self._count = prod(shape)
 
     @cached_property

@@ -13,7 +13,7 @@ import numpy as np
 from fastcrc.crc32 import iscsi as crc32c
 
 from prefeat.store.codec import max_frame_bytes
-from prefeat.store.disk import Disk, opened, start_writeback, write_all
+from prefeat.store.disk import Disk, opened, release_pages, write_all
 from prefeat.store.dtypes import Array
 from prefeat.store.layout import FieldLayout, Shard
 from prefeat.store.storage import File
@@ -142,7 +142,7 @@ class StagedFile(File):
                 os.ftruncate(descriptor, end)  # a write that failed part-way may have left more
                 os.fsync(descriptor)
             else:
-                start_writeback(descriptor, self._written, end - self._written)
+                release_pages(descriptor, self._written, end - self._written)
         self._written, self._buffer = end, bytearray()
 
     def read_into(self, buffers: Sequence[memoryview], offset: int) -> int:

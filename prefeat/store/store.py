@@ -15,7 +15,7 @@ from prefeat.store.catalog import Catalog
 from prefeat.store.dtypes import Array
 from prefeat.store.errors import ContractError, FormatError, LabelError, UsageError
 from prefeat.store.keys import Keys
-from prefeat.store.labels import Key, Label
+from prefeat.store.labels import Dimension, Key, Label
 from prefeat.store.ledger import Status
 from prefeat.store.schema import Stage, as_json, differences
 from prefeat.store.stages import StoredStage
@@ -71,17 +71,15 @@ class Store:
 
     def keys(self, /, **labels: Any) -> Keys:
         """The lazy product of these labels, in the order given. `...` stands for all of a dimension's."""
-        chosen, whole = {}, []
+        chosen: dict[str, Sequence[Label] | Dimension] = {}
         for name, wanted in (labels or dict.fromkeys(self.catalog.dimensions, ...)).items():
             dimension = self.catalog.dimension(name)
             at = self.catalog.select(dimension, wanted, "the store")
             known = dimension.labels
-            if wanted is ...:
-                chosen[name] = known
-                whole.append(dimension)
-            else:
-                chosen[name] = [known[i] for i in ([at] if isinstance(at, int) else at)]
-        return Keys(chosen, whole)
+            chosen[name] = (
+                dimension if wanted is ... else [known[i] for i in ([at] if isinstance(at, int) else at)]
+            )
+        return Keys(chosen)
 
     def stored_stage(self, name: str | None = None) -> StoredStage:
         """A stage's shards and commits, for adapters."""
