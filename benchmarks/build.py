@@ -23,8 +23,8 @@ from pathlib import Path
 import numpy as np
 
 import prefeat as pf
-from prefeat.processing.cluster import local_cluster
-from prefeat.processing.devices import worker_environments
+from prefeat.processing.build.devices import worker_environments
+from prefeat.processing.cluster.clients import local_cluster
 
 TOKENS, WIDTH = 512, 768
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from prefeat.processing.inputs import load_rows
+from prefeat.processing.inputs.rows import load_rows
 
 FOLDERS = 4
 LINKS_PER_FILE = 10_000

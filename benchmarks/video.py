@@ -18,7 +18,7 @@ import av
 import numpy as np
 from av.video.reformatter import VideoReformatter
 
-from prefeat.processing.video import decode_window
+from prefeat.processing.video.window import decode_window
 
 
 def encode(path: Path, frames: int, gop: int, size: tuple[int, int] = (1280, 720)) -> Path:

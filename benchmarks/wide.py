@@ -21,7 +21,7 @@ import xarray as xr
 from safetensors.torch import save_file
 
 import prefeat as pf
-from prefeat.adapters.export import export
+from prefeat.adapters.export.fields import export
 from prefeat.adapters.importing import import_files
 from prefeat.processing.copy import copy
 

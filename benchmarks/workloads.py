@@ -25,7 +25,7 @@ import torch
 
 import prefeat as pf
 from prefeat.adapters import workloads as wl
-from prefeat.adapters.collate import pad_tensors
+from prefeat.adapters.torch.collate import pad_tensors
 from prefeat.adapters.workloads.decision_batches import decision_batch
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))

@@ -8,11 +8,12 @@ import pytest
 import zarr
 
 import prefeat as pf
-from prefeat.processing.verify import shard_tasks
-from prefeat.processing.verify_schema import check_schema, repair_schema
-from prefeat.processing.verify_shard import check_shard, gap_files, repair_shard
-from prefeat.store import commits, repair
-from prefeat.store.stages import consistently
+from prefeat.store.check import repair
+from prefeat.store.check.schema import check_schema, repair_schema
+from prefeat.store.check.shard import check_shard, gap_files, repair_shard
+from prefeat.store.check.store import shard_tasks
+from prefeat.store.commits import log as commits
+from prefeat.store.commits.consistency import consistently
 
 STEPS = range(2)
 STAGE = pf.Stage(
@@ -104,30 +105,30 @@ def zarr_contents(path):
 
 
 def _tasks(store):
-    return [task for stage in store.catalog.stages.values() for task in shard_tasks(stage)]
+    return [task for stage in store._catalog.stages.values() for task in shard_tasks(stage)]
 
 
 def damage(path):
     """The damaged files, from verify's own checks but without Dask."""
     store = pf.open(path)
-    found = check_schema(store.catalog)
+    found = check_schema(store._catalog)
     for task in _tasks(store):
         shard = check_shard(store, task)
-        found += [*shard.bad_slots, *shard.bad_files, *shard.unreadable, *gap_files(store.catalog, shard)]
+        found += [*shard.bad_slots, *shard.bad_files, *shard.unreadable, *gap_files(store._catalog, shard)]
     return sorted({bad.file for bad in found})
 
 
 def mend(path):
     """A repair, without Dask."""
     store = pf.open(path)
-    if check_schema(store.catalog):
-        repair_schema(store.catalog)
+    if check_schema(store._catalog):
+        repair_schema(store._catalog)
     for task in _tasks(store):
         repair_shard(store, task)
 
 
 def clean(path):
-    repair.clean(pf.open(path).catalog)
+    repair.clean_staging(pf.open(path)._catalog)
 
 
 def staging(path):

@@ -8,7 +8,7 @@ import torch
 from teachers import Scripted, assert_holds, rows, value_of
 
 import prefeat as pf
-from prefeat.processing.devices import visible_gpus
+from prefeat.processing.build.devices import visible_gpus
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 

@@ -7,7 +7,7 @@ from pydoc_data.topics import topics
 import numpy as np
 import torch
 
-from prefeat.store.fingerprints import cache_folder
+from prefeat.common.fingerprints import cache_folder
 
 MODEL, WIDTH, TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 576, 4096
 

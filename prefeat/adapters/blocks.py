@@ -8,11 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from prefeat.store.dtypes import BFLOAT16, Array, is_float
-from prefeat.store.ledger import Status
-from prefeat.store.store import Store
-from prefeat.store.tiles import Shape, ceil_div
-from prefeat.store.views import StoredField, View
+from prefeat.common.arrays import BFLOAT16, Array, Shape, ceil_div, is_float
+from prefeat.store import Store, StoredField, View, stored_stage
+from prefeat.store.schema import Status
 
 MAX_BLOCK_CELLS = 1 << 14
 """Planning a cell costs time and memory, however small it is."""
@@ -25,12 +23,12 @@ def block_shape(field: StoredField, sizes: Mapping[str, int], items: int) -> dic
     or block of a store reads no other.
     """
     cell = {axis: max(1, sizes[axis]) for axis in field.axes}
-    for axis, tile in zip(field.axes, field.layout.tile, strict=True):
+    for axis, tile in zip(field.axes, field.tile_shape, strict=True):
         if (total := prod(cell.values())) > items:
             tiles = _even_part(ceil_div(cell[axis], tile), items * cell[axis] // total // tile)
             cell[axis] = min(cell[axis], tiles * tile)
     room, cells = min(MAX_BLOCK_CELLS, items // prod(cell.values())), {}
-    for dim in (*field.stage.stage.per, *field.layout.inner):
+    for dim in (*field.stage.per, *field.inner_dims):
         cells[dim] = _even_part(sizes[dim], room)
         room //= cells[dim]
     return cells | cell
@@ -69,7 +67,7 @@ def corner(values: Array, shape: Shape) -> Array:
 
 def _mask(view: View, values: Array) -> None:
     values[~view.present()] = np.nan
-    field = view.field.layout.field
+    field = view.field.declared
     lengths = view.lengths() if field.ragged else np.empty(0)
     for place, axis in enumerate(field.ragged):
         along = np.moveaxis(values, len(view.kept) + list(field.axes).index(axis), len(view.kept))
@@ -87,7 +85,7 @@ def stage_lengths(store: Store, stage: str, status: Array) -> dict[str, Array]:
 
     They are 0 for the records that `status` does not have as done, which may have been built since.
     """
-    stored, found = store.stored_stage(stage), {}
+    stored, found = stored_stage(store, stage), {}
     for axis, layout in stored.layout.lengths.items():
         field = store[next(name for name, field in stored.stage.fields.items() if axis in field.ragged)]
         lengths = field.lengths(axis)[

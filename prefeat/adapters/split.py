@@ -5,9 +5,9 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Iterable
 
-from prefeat.store.errors import UsageError
-from prefeat.store.labels import Label, check_labels
-from prefeat.store.schema import check_count
+from prefeat.common.arguments import check_count
+from prefeat.common.errors import UsageError
+from prefeat.store.schema import Label, check_labels
 
 
 def split(
@@ -16,6 +16,14 @@ def split(
     """The training labels and the validation labels, each in the order given.
 
     A label's side depends on a hash of it and the seed alone, so the fraction is met only on average.
+
+    Args:
+        cases: The labels to split.
+        validation: The fraction that goes to validation.
+        seed: Another seed gives another split.
+
+    Example:
+        training, validation = pf.split(store.dimensions["case"], validation=0.05)
     """
     if not 0 <= validation <= 1:
         raise UsageError(f"validation is a fraction from 0 to 1, not {validation!r}")

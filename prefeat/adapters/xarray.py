@@ -13,16 +13,19 @@ from xarray.core import indexing
 
 import prefeat
 from prefeat.adapters.blocks import block_shape, corner, read_padded, spread, stage_lengths
-from prefeat.store.dtypes import ENCODED, Array, is_float
-from prefeat.store.errors import StaleError, UsageError
-from prefeat.store.labels import Label
-from prefeat.store.ledger import Status
-from prefeat.store.metadata import STATUS_FLAGS
-from prefeat.store.schema_log import SCHEMA
-from prefeat.store.stages import consistently
-from prefeat.store.store import Store
-from prefeat.store.tiles import ceil_div
-from prefeat.store.views import StoredField, View
+from prefeat.common.arrays import Array, ceil_div, is_float
+from prefeat.common.errors import StaleError, UsageError
+from prefeat.store import (
+    Store,
+    StoredField,
+    View,
+    consistently,
+    describe_cell,
+    is_store,
+    stored_stage,
+    view_at,
+)
+from prefeat.store.schema import ENCODED, STATUS_FLAGS, Label, Status
 
 # Chunks stay small enough for the allocator to reuse them, until the graph would cost more than that saves.
 CHUNK_BYTES = 16 << 20
@@ -36,7 +39,7 @@ class PrefeatBackend(BackendEntrypoint):
 
     def guess_can_open(self, filename_or_obj: Any) -> bool:
         if isinstance(filename_or_obj, str | os.PathLike):
-            return os.path.isdir(os.path.join(os.fsdecode(filename_or_obj), "commits", SCHEMA))
+            return is_store(os.fsdecode(filename_or_obj))
         return isinstance(filename_or_obj, Store)
 
     def open_dataset(
@@ -84,7 +87,7 @@ def _record_coordinates(
     store: Store, name: str, status: Array, sizes: dict[str, int]
 ) -> dict[str, xr.Variable]:
     """A stage's status and lengths. Adds its tensor axes to `sizes`, ragged ones as long as they need be."""
-    stored = store.stored_stage(name)
+    stored = stored_stage(store, name)
     per = stored.stage.per
     appended = [(0, sizes[dim] - size) for dim, size in zip(per, status.shape, strict=True)]
     whole = np.pad(status, appended) if per else status
@@ -144,11 +147,11 @@ class FieldArray(BackendArray):
         self.store, self.name = store, name
         field = self.field
         self.sizes = {axis: sizes[axis] for axis in (*field.dims, *field.axes)}
-        self.encoded = field.layout.field.dtype in ENCODED
+        self.encoded = field.declared.dtype in ENCODED
         self.dims = field.dims if self.encoded else tuple(self.sizes)
         self.shape = tuple(self.sizes[dim] for dim in self.dims)
         self.dtype = np.dtype(object) if self.encoded else _shown_dtype(field.dtype, masked)
-        self._records = tuple(self.sizes[dim] for dim in field.stage.stage.per)
+        self._records = tuple(self.sizes[dim] for dim in field.stage.per)
         done = np.zeros(self._records, bool)
         corner(done, status.shape)[...] = status == Status.DONE
         self._done_bits = None if done.all() else np.packbits(done)
@@ -158,11 +161,11 @@ class FieldArray(BackendArray):
         return self.store[self.name]
 
     def variable(self) -> xr.Variable:
-        field, stage = self.field, self.field.stage.stage
+        field, stage = self.field, self.field.stage
         attributes = {
             "stage": stage.name,
             "contract_hash": stage.contract_hash,
-            "stored_dtype": field.layout.field.dtype,
+            "stored_dtype": field.declared.dtype,
         }
         item_bytes = 1 if self.encoded else self.dtype.itemsize
         share = ceil_div(int(np.prod(list(self.sizes.values()), dtype=float)) * item_bytes, CHUNKS_PER_FIELD)
@@ -194,16 +197,16 @@ class FieldArray(BackendArray):
         shape, field = tuple(map(len, index)), self.field
         if self._done_bits is None:
             return np.ones(shape, bool)
-        keys = np.ix_(*[index[axis] for axis in field.layout.per_axes])
+        keys = np.ix_(*[index[axis] for axis in map(field.dims.index, field.stage.per)])
         numbers = np.ravel_multi_index(keys, self._records) if keys else np.array(0)
         done = (self._done_bits[numbers >> 3] >> (7 - (numbers & 7)) & 1).astype(bool)
-        return np.broadcast_to(spread(done, field.stage.stage.per, field.dims), shape)
+        return np.broadcast_to(spread(done, field.stage.per, field.dims), shape)
 
     def _read_values(self, index: Sequence[Sequence[int]], done: Array) -> Array:
         values = np.full(done.shape, None, object)
-        for place in np.argwhere(done & self.field.at_positions(index).present()).tolist():
+        for place in np.argwhere(done & view_at(self.field, index).present()).tolist():
             cell = [part[at] for part, at in zip(index, place, strict=True)]
-            values[tuple(place)] = self.field.at_positions(cell).value()
+            values[tuple(place)] = view_at(self.field, cell).value()
         return values
 
     def _read_tensors(
@@ -213,11 +216,11 @@ class FieldArray(BackendArray):
         spans = [part if isinstance(part, range) else range(min(part), max(part) + 1) for part in axes]
         self._refuse_longer(index, done)
         slices = {axis: slice(s.start, s.stop, s.step) for axis, s in zip(field.axes, spans, strict=True)}
-        view = field.at_positions(index, slices)
+        view = view_at(field, index, slices)
         values = read_padded(view, tuple(map(len, spans)), self.dtype)
         values[~done] = self._blank
         if self.dtype.kind == "f" and field.dtype in (np.int64, np.uint64):
-            self._refuse_rounded(view, values, done)
+            self._refuse_rounded(view, index, values, done)
         for axis, (part, span) in enumerate(zip(axes, spans, strict=True), len(index)):
             if part is not span:
                 values = values.take(np.subtract(part, span.start), axis)
@@ -226,27 +229,29 @@ class FieldArray(BackendArray):
     def _refuse_longer(self, index: Sequence[Sequence[int]], done: Array) -> None:
         """A ragged axis ends where the longest cell did, which a replaced record may have outgrown."""
         field = self.field
-        limits = [self.sizes[axis] for axis in field.layout.field.ragged]
-        if limits and (longer := (field.at_positions(index).lengths() > limits).any(axis=-1) & done).any():
+        limits = [self.sizes[axis] for axis in field.declared.ragged]
+        if limits and (longer := (view_at(field, index).lengths() > limits).any(axis=-1) & done).any():
             raise StaleError(
                 f"{self._first(index, longer)} was replaced by a longer cell after {self.store.location} "
                 "was opened in xarray. Open it again"
             )
 
-    def _refuse_rounded(self, view: View, values: Array, done: Array) -> None:
+    def _refuse_rounded(self, view: View, index: Sequence[Sequence[int]], values: Array, done: Array) -> None:
         if not (np.abs(values) >= _EXACT_INTEGER).any():
             return
         exact = view.numpy(fill=0)
         rounded = (exact.astype(np.float64).astype(object) != exact.astype(object)).reshape(*done.shape, -1)
         if (cells := rounded.any(axis=-1) & done).any():
             raise UsageError(
-                f"{self._first(view.index, cells)} holds an integer that float64, which xarray needs for "
+                f"{self._first(index, cells)} holds an integer that float64, which xarray needs for "
                 f"NaN, would round. Open the store with mask_and_scale={{{self.name!r}: False}} to keep "
                 f"{self.field.dtype}"
             )
 
     def _first(self, index: Sequence[Sequence[int]], cells: Array) -> str:
-        return self.field.describe([part[at] for part, at in zip(index, np.argwhere(cells)[0], strict=True)])
+        return describe_cell(
+            self.field, [part[at] for part, at in zip(index, np.argwhere(cells)[0], strict=True)]
+        )
 
 
 def _shown_dtype(stored: np.dtype[Any], masked: bool) -> np.dtype[Any]:

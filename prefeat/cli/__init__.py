@@ -14,8 +14,8 @@ from importlib.metadata import version
 from typing import TextIO
 
 from prefeat.cli.common import Outcome
-from prefeat.store.errors import PrefeatError
-from prefeat.store.signals import exit_on_sigterm
+from prefeat.common.errors import PrefeatError
+from prefeat.common.signals import exit_on_sigterm
 
 COMMANDS = {
     "build": "run a teacher over inputs, and store what it produces",

@@ -7,8 +7,8 @@ import re
 
 from prefeat.cli.common import Outcome, add_scheduler
 from prefeat.cli.teachers import add_teacher_arguments, chosen_inputs, chosen_teacher
-from prefeat.processing.build import BuildReport, build
-from prefeat.processing.trial import Estimate, dry_run
+from prefeat.processing.build.run import BuildReport, build
+from prefeat.processing.build.trial import Estimate, dry_run
 
 
 def _part(text: str) -> tuple[int, int]:
@@ -41,4 +41,4 @@ def run(args: argparse.Namespace) -> Outcome:
         result = dry_run(*job, **options)
     else:
         result = build(*job, client=args.scheduler, part=args.part, **options)
-    return Outcome(result.to_json(), str(result), result.ok)
+    return Outcome.of(result)

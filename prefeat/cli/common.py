@@ -1,7 +1,9 @@
 """What the subcommands share."""
 
 import argparse
-from typing import NamedTuple
+from typing import NamedTuple, Self
+
+from prefeat.common.results import Result
 
 
 class Outcome(NamedTuple):
@@ -10,6 +12,10 @@ class Outcome(NamedTuple):
     json: object
     text: str
     ok: bool = True
+
+    @classmethod
+    def of(cls, result: Result) -> Self:
+        return cls(result.to_json(), str(result), result.ok)
 
 
 def add_scheduler(parser: argparse.ArgumentParser) -> None:

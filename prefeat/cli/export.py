@@ -5,10 +5,10 @@ import re
 from collections.abc import Sequence
 
 import prefeat
-from prefeat.adapters.export import export
+from prefeat.adapters.export.fields import export
 from prefeat.cli.common import Outcome
-from prefeat.store.errors import UsageError
-from prefeat.store.labels import Label
+from prefeat.common.errors import UsageError
+from prefeat.store.schema import Label
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,9 +43,6 @@ def run(args: argparse.Namespace) -> Outcome:
             raise UsageError(f"--select takes a dimension and a label, like case=7, not {dimension!r}")
         select.setdefault(dimension, []).extend(_labels(known.get(dimension, []), text))
     distinct = {dimension: list(dict.fromkeys(labels)) for dimension, labels in select.items()}
-    result = export(store, args.output, fields=args.field, select=distinct, overwrite=args.overwrite)
-    lines = [f"wrote {result['bytes']:,} bytes to {result['path']}: {', '.join(result['fields'])}"]
-    for name, stage in result["stages"].items():
-        lacking = f"; {stage['not_built']:,} more are not built" if stage["not_built"] else ""
-        lines.append(f"{name}: {stage['records']:,} record(s){lacking}")
-    return Outcome(result, "\n".join(lines))
+    return Outcome.of(
+        export(store, args.output, fields=args.field, select=distinct, overwrite=args.overwrite)
+    )

@@ -5,7 +5,6 @@ import argparse
 from prefeat.adapters.importing import LAYOUTS, import_files
 from prefeat.cli.common import Outcome, add_scheduler
 
-_SHOWN = 50
 _PASSED_ON = (
     "layout pattern tensors per stage cases labels drop_batch_axis allow_missing allow_nonfinite refresh"
 )
@@ -51,19 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_scheduler(parser)
 
 
-def _listed(title: str, lines: list[str]) -> list[str]:
-    more = [f"and {len(lines) - _SHOWN:,} more; --json lists them all"] if len(lines) > _SHOWN else []
-    return [f"{title}: {line}" for line in lines[:_SHOWN] + more]
-
-
 def run(args: argparse.Namespace) -> Outcome:
     options = {name: getattr(args, name) for name in _PASSED_ON.split()}
     report = import_files(args.source, args.store, counts=dict(args.count), client=args.scheduler, **options)
-    lines = _listed("note", report.notes) + _listed("left out", report.problems)
-    if report.dimensions:
-        lines.append("labels: " + ", ".join(f"{n:,} of {name}" for name, n in report.dimensions.items()))
-    for name, n in report.stages.items():
-        lines.append(
-            f"{name}: {n['imported']:,} imported, {n['kept']:,} already there, {n['left_out']:,} left out"
-        )
-    return Outcome(report.to_json(), "\n".join(lines), report.ok)
+    return Outcome.of(report)

@@ -4,8 +4,8 @@ import argparse
 
 import prefeat
 from prefeat.cli.common import Outcome
-from prefeat.store.labels import describe
-from prefeat.store.summary import as_text
+from prefeat.store import as_text
+from prefeat.store.schema import describe
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -39,9 +39,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> Outcome:
     options = {"records": args.records, "seed": args.seed, "grids": dict(args.grid), "client": args.scheduler}
-    result = write_report(prefeat.open(args.store), args.output, **options)
-    lines = [
-        f"stage {name}: read {stage['sampled']:,} of {stage['records']['done']:,} done records"
-        for name, stage in result["stages"].items()
-    ]
-    return Outcome(result, "\n".join([*lines, f"wrote {args.output}"]))
+    return Outcome.of(write_report(prefeat.open(args.store), args.output, **options))

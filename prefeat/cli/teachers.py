@@ -10,11 +10,11 @@ import pkgutil
 import sys
 from typing import TYPE_CHECKING, Any
 
+from prefeat.common.errors import UsageError
 from prefeat.processing.teacher import Teacher
-from prefeat.store.errors import UsageError
 
 if TYPE_CHECKING:
-    from prefeat.processing.inputs import Inputs
+    from prefeat.processing.inputs.rows import Inputs
 
 
 def _blocks(text: str) -> list[int]:
@@ -86,7 +86,7 @@ def add_teacher_arguments(parser: argparse.ArgumentParser, *, required: bool) ->
 
 
 def chosen_inputs(args: argparse.Namespace) -> Inputs | None:
-    from prefeat.processing.inputs import Inputs
+    from prefeat.processing.inputs.rows import Inputs
 
     columns = {name: getattr(args, name) for name in ("id_column", "media_column", "text_column", "root")}
     return None if args.inputs is None else Inputs(args.inputs, **columns)

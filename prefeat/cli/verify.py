@@ -4,9 +4,9 @@ import argparse
 
 from prefeat.cli.common import Outcome, add_scheduler
 from prefeat.cli.teachers import add_teacher_arguments, chosen_inputs, chosen_teacher
+from prefeat.common.arguments import check_count
+from prefeat.common.errors import UsageError
 from prefeat.processing.verify import verify
-from prefeat.store.errors import UsageError
-from prefeat.store.schema import check_count
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -52,7 +52,7 @@ def run(args: argparse.Namespace) -> Outcome:
     if job and (report.damaged or report.unreadable):
         result["recomputed"], text = None, f"{text}\nnothing was recomputed"
     elif job:
-        from prefeat.processing.trial import recompute
+        from prefeat.processing.build.trial import recompute
 
         again = recompute(
             args.store, *job, count=args.recompute, tolerance=args.tolerance, device=args.device

@@ -8,7 +8,7 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from prefeat.store.record import Record
+    from prefeat.store import Record
     from prefeat.store.schema import Stage
 
 Row = Mapping[str, Any]
@@ -20,6 +20,15 @@ class Teacher(ABC):
     The instance is pickled to each worker before `load`, so `__init__` holds settings and no weights.
     A row has the record's key and the declared `columns`, and nothing else: those columns are what the
     record's fingerprint covers. A column that names a file arrives as an absolute `pathlib.Path`.
+
+    Example:
+        class Lengths(pf.Teacher):
+            columns = ("text",)
+            stage = pf.Stage("lengths", per="case", fields={"length": pf.Field("case", {}, "int32")})
+
+            def extract(self, batch, records):
+                for row, record in zip(batch, records):
+                    record.put("length", len(row["text"]))
     """
 
     stage: Stage

@@ -1,1 +1,70 @@
-"""The format on disk, with the one write path and the one read path."""
+"""The format on disk, with the one write path and the one read path.
+
+The layers above import only these names, and those of `schema`, `check` and `copy`.
+"""
+
+from prefeat.store.access import (
+    add_stage,
+    find_labels,
+    find_store,
+    is_store,
+    keep_table,
+    refuse_inside,
+    stage_writer,
+)
+from prefeat.store.commits.consistency import consistently
+from prefeat.store.commits.stage import StoredStage
+from prefeat.store.commits.table import Table
+from prefeat.store.format.layout import StageLayout
+from prefeat.store.read.keys import Keys
+from prefeat.store.read.plan import Stack
+from prefeat.store.read.run import TileRead, run_reads
+from prefeat.store.read.views import StoredField, View, describe_cell, stack_views, stage_of, view_at
+from prefeat.store.storage.locations import Location, local_folder
+from prefeat.store.store import Store, create, open, stored_stage
+from prefeat.store.summary import as_text
+from prefeat.store.write.pending import find_stale, in_part, shard_order, stale_error
+from prefeat.store.write.record import Record
+from prefeat.store.write.writer import Writer, begin_record
+
+__all__ = [  # noqa: RUF022 - in groups
+    # What users hold
+    "Keys",
+    "Location",
+    "Record",
+    "Store",
+    "StoredField",
+    "Table",
+    "View",
+    "Writer",
+    "create",
+    "open",
+    # Stores
+    "add_stage",
+    "as_text",
+    "find_labels",
+    "find_store",
+    "is_store",
+    "keep_table",
+    "local_folder",
+    "refuse_inside",
+    # A stage's records, by position
+    "StageLayout",
+    "StoredStage",
+    "begin_record",
+    "find_stale",
+    "in_part",
+    "shard_order",
+    "stage_of",
+    "stage_writer",
+    "stale_error",
+    "stored_stage",
+    # Reading many views at once
+    "Stack",
+    "TileRead",
+    "consistently",
+    "describe_cell",
+    "run_reads",
+    "stack_views",
+    "view_at",
+]

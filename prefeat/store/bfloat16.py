@@ -6,7 +6,7 @@ from typing import Any
 from zarr.core.dtype import data_type_registry
 from zarr.core.dtype.npy.float import BaseFloat
 
-from prefeat.store.dtypes import BFLOAT16
+from prefeat.common.arrays import BFLOAT16
 
 
 @dataclass(frozen=True, kw_only=True)

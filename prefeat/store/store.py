@@ -3,58 +3,76 @@
 from __future__ import annotations
 
 import html
-import os
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
-from urllib.parse import unquote
 
 import numpy as np
 
-from prefeat.store.catalog import Catalog
-from prefeat.store.dtypes import Array
-from prefeat.store.errors import ContractError, FormatError, LabelError, UsageError
-from prefeat.store.keys import Keys
-from prefeat.store.labels import Dimension, Key, Label
-from prefeat.store.ledger import Status
-from prefeat.store.schema import Stage, as_json, differences
-from prefeat.store.stages import StoredStage
-from prefeat.store.storage import LocalStorage, Storage, is_url, storage_errors
+from prefeat.common.arrays import Array
+from prefeat.common.errors import ContractError, FormatError, LabelError, UsageError
+from prefeat.common.files import storage_errors
+from prefeat.store.commits.catalog import Catalog
+from prefeat.store.commits.dimensions import Dimension
+from prefeat.store.commits.stage import StoredStage
+from prefeat.store.commits.table import NO_TABLE, Table
+from prefeat.store.read.cells import FieldReader
+from prefeat.store.read.keys import Keys
+from prefeat.store.read.views import StoredField
+from prefeat.store.schema.labels import Key, Label
+from prefeat.store.schema.stage import Stage, as_json, differences
+from prefeat.store.schema.status import Status
+from prefeat.store.storage.base import Storage
+from prefeat.store.storage.local import LocalStorage
+from prefeat.store.storage.locations import Location, connect, local_folder
 from prefeat.store.summary import as_text, summarize
-from prefeat.store.table import NO_TABLE, Table, keep_table
-from prefeat.store.views import StoredField
-from prefeat.store.writer import RecordInputs, Writer
+from prefeat.store.write.writer import RecordInputs, Writer
 
-Location = str | os.PathLike[str]
 Expectation = Mapping[str, str | Mapping[str, Any]]
 
 
 class Store:
     """One Zarr group of fields. It may be shared by threads, forked and pickled.
 
-    Methods that take a stage's name need none if the store has only one stage.
+    Get one from `open` or `create`. Methods that take a stage's name need none if it has only one stage.
+
+    Example:
+        store = pf.open("features.zarr")
+        for key in store.done():
+            store["hidden"].at(**key, block=7).torch()
     """
 
     def __init__(self, catalog: Catalog) -> None:
         catalog.require_store()
-        self.catalog = catalog
+        self._catalog = catalog
         self._fields: dict[str, StoredField] = {}
         self._tables: dict[str, Table] = {}
 
     @property
     def location(self) -> str:
-        return self.catalog.storage.location
+        """Its absolute path, or its URL without credentials."""
+        return self._catalog.storage.location
+
+    @property
+    def is_local(self) -> bool:
+        """Whether it is in a folder, and not at a URL."""
+        return self._catalog.storage.is_local
+
+    @property
+    def id(self) -> str:
+        """A random name from its creation, which its copies share."""
+        return self._catalog.store_id
 
     @property
     def dimensions(self) -> dict[str, Sequence[Label]]:
         """A copy of each dimension's labels."""
-        self.catalog.reload()
-        return {name: dimension.labels[:] for name, dimension in self.catalog.dimensions.items()}
+        self._catalog.reload()
+        return {name: dimension.labels[:] for name, dimension in self._catalog.dimensions.items()}
 
     @property
     def stages(self) -> dict[str, Stage]:
-        self.catalog.reload()
-        return {name: stored.stage for name, stored in self.catalog.stages.items()}
+        """Each stage's declaration, by name."""
+        self._catalog.reload()
+        return {name: stored.stage for name, stored in self._catalog.stages.items()}
 
     def __iter__(self) -> Iterator[str]:
         """The names of the fields."""
@@ -67,38 +85,40 @@ class Store:
             owner = next((stage.name for stage in self.stages.values() if name in stage.fields), None)
         if owner is None:
             raise LabelError(f"{self.location} has no field {name!r}; it has {list(self)}")
-        return self._fields.setdefault(name, StoredField(self.catalog, self.catalog.stages[owner], name))
+        return self._fields.setdefault(
+            name, StoredField(FieldReader(self._catalog, self._catalog.stages[owner], name))
+        )
 
     def keys(self, /, **labels: Any) -> Keys:
-        """The lazy product of these labels, in the order given. `...` stands for all of a dimension's."""
+        """The lazy product of these labels, in the order given.
+
+        Args:
+            labels: For each dimension a label, a list or range of them, or `...` for all.
+
+        Example:
+            store.keys(case=..., chunk=range(1, 8))
+        """
         chosen: dict[str, Sequence[Label] | Dimension] = {}
-        for name, wanted in (labels or dict.fromkeys(self.catalog.dimensions, ...)).items():
-            dimension = self.catalog.dimension(name)
-            at = self.catalog.select(dimension, wanted, "the store")
+        for name, wanted in (labels or dict.fromkeys(self._catalog.dimensions, ...)).items():
+            dimension = self._catalog.dimension(name)
+            at = self._catalog.select(dimension, wanted, "the store")
             known = dimension.labels
             chosen[name] = (
                 dimension if wanted is ... else [known[i] for i in ([at] if isinstance(at, int) else at)]
             )
         return Keys(chosen)
 
-    def stored_stage(self, name: str | None = None) -> StoredStage:
-        """A stage's shards and commits, for adapters."""
-        self.catalog.reload()
-        if name is None and len(self.catalog.stages) != 1:
-            raise UsageError(f"name one of the store's stages: {list(self.catalog.stages)}")
-        return self.catalog.stage(name or next(iter(self.catalog.stages)))
-
     def status(self, stage: str | None = None) -> Array:
         """uint8 [*per dimensions]: 0 for a record that is missing, 1 if done, 2 if it failed."""
-        return self.stored_stage(stage).gather(lambda ledger: ledger.status, np.uint8)
+        return stored_stage(self, stage).status()
 
     def done(self, stage: str | None = None) -> list[Key]:
         """The keys of the finished records, in row-major order."""
-        return self.stored_stage(stage).keys(np.argwhere(self.status(stage) == Status.DONE))
+        return stored_stage(self, stage).keys(np.argwhere(self.status(stage) == Status.DONE))
 
     def failures(self, stage: str | None = None) -> list[tuple[Key, str]]:
         """The key and the reason of each record that failed."""
-        stored = self.stored_stage(stage)
+        stored = stored_stage(self, stage)
         found = [
             (stored.layout.key_at(ledger.shard, slot), reason)
             for ledger in stored.scan()
@@ -109,34 +129,38 @@ class Store:
 
     def table(self, stage: str | None = None) -> Table:
         """The input table that the stage was built from, which is empty if none was kept."""
-        name = self.stored_stage(stage).name
-        saved = self.catalog.schema.tables.get(name, NO_TABLE)
+        name = stored_stage(self, stage).name
+        saved = self._catalog.schema.tables.get(name, NO_TABLE)
         if name not in self._tables or self._tables[name].saved != saved:
-            self._tables[name] = Table(self.catalog.storage, saved)
+            self._tables[name] = Table(self._catalog.storage, saved)
         return self._tables[name]
 
-    def keep_table(self, stage: str, columns: Mapping[str, Sequence[Any]]) -> None:
-        """Keep rows of JSON values with a stage. The columns named after its dimensions are their keys."""
-        keep_table(self.catalog, stage, columns)
-
     def append(self, dimension: str, labels: Iterable[Label]) -> None:
-        """Add those of the labels that the dimension lacks, at its end. No record is rewritten."""
-        self.catalog.append(dimension, labels)
+        """Add labels at the end of a dimension. No record is rewritten.
+
+        Args:
+            dimension: Its name.
+            labels: Those that it has already are passed over.
+        """
+        self._catalog.append(dimension, labels)
 
     def writer(self, stage: Stage, *, inputs: RecordInputs | None = None, refresh: bool = False) -> Writer:
         """Add the stage, or check that it is the same one, and return its writer.
 
-        `inputs` gives each record's input: a function of the key's labels, or a dict by label (by a tuple of
-        labels for several `per` dimensions). Records built from other inputs raise, unless `refresh`.
+        Args:
+            stage: What will be written.
+            inputs: Each record's input: a function of the key's labels, or a dict by label (by a tuple of
+                labels for several `per` dimensions). Records built from other inputs raise.
+            refresh: Replace those records instead.
         """
         if not isinstance(stage, Stage):
             raise UsageError(f"a writer takes a Stage, such as store.stages[name], not {stage!r}")
-        return Writer(self.catalog, self.catalog.add_stage(stage), inputs=inputs, refresh=refresh)
+        return Writer(self._catalog, self._catalog.add_stage(stage), inputs=inputs, refresh=refresh)
 
     def info(self) -> dict[str, Any]:
         """Stages, fields, record counts, sizes and contracts, as JSON."""
-        self.catalog.reload()
-        return summarize(self.catalog)
+        self._catalog.reload()
+        return summarize(self._catalog)
 
     def __str__(self) -> str:
         return as_text(self.info())
@@ -148,41 +172,27 @@ class Store:
         return f"<pre>{html.escape(str(self))}</pre>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return reopen, (self.catalog.storage, self.catalog.store_id)
+        return reopen, (self._catalog.storage, self._catalog.store_id)
 
 
 def reopen(storage: Storage, store_id: str) -> Store:
     store = Store(Catalog(storage))
-    if store.catalog.store_id != store_id:
+    if store._catalog.store_id != store_id:
         raise ContractError(f"{store.location} is another store than the one that was opened there")
     return store
-
-
-def local_folder(location: Location) -> Location | None:
-    """The folder that a path or a file:// URL names, and None for any other URL."""
-    if not is_url(location):
-        return location
-    found = re.fullmatch("file://(?:localhost(?=/))?(.*)", str(location))
-    return unquote(found[1]) if found else None
-
-
-def connect(location: Location, **remote: Any) -> Storage:
-    """The storage at a path or URL. `remote` are the options of `open` that apply to URLs."""
-    if (folder := local_folder(location)) is None:
-        from prefeat.store.remote import RemoteStorage
-
-        return RemoteStorage(str(location), **remote)
-    if given := [name for name, value in remote.items() if value is not None]:
-        raise UsageError(
-            f"{' and '.join(given)} only apply to a store at a remote URL, not to the local {location}"
-        )
-    return LocalStorage(folder)
 
 
 def create(path: Location, dimensions: Mapping[str, Iterable[Label]]) -> Store:
     """Make a store with these dimensions and labels, or open it if it has them. Safe from many processes.
 
     New dimensions, and labels after those that the store has, are added. Any other difference is refused.
+
+    Args:
+        path: A new or empty folder, or the store's.
+        dimensions: The labels of each dimension: all ints or all strings.
+
+    Example:
+        store = pf.create("features.zarr", {"case": ["cat", "dog"], "block": [3, 7]})
     """
     if (folder := local_folder(path)) is None:
         raise UsageError("commits need a file system: build the store in a folder, then use `prefeat copy`")
@@ -210,8 +220,15 @@ def open(
 ) -> Store:
     """Open a store at a path or URL.
 
-    `expect` maps a stage's name to its contract's hash, or to entries that its contract must have.
-    For a URL, `storage_options` go to fsspec, and `cache_dir` keeps up to `cache_bytes` of tiles on disk.
+    Args:
+        location: A folder, or any URL that fsspec reads.
+        expect: For a stage's name, its contract's hash, or entries that its contract must have.
+        storage_options: For a URL, the options of fsspec.
+        cache_dir: For a URL, a local folder that keeps what was read.
+        cache_bytes: The most that it keeps. By default it is half of the free space.
+
+    Example:
+        store = pf.open("features.zarr", expect={"teacher": {"precision": "float32"}})
     """
     storage = connect(location, storage_options=storage_options, cache_dir=cache_dir, cache_bytes=cache_bytes)
     store = Store(Catalog(storage))
@@ -231,3 +248,12 @@ def check_contract(store: Store, name: str, expected: str | Mapping[str, Any]) -
         lines = list(differences(stage.contract, as_json(expected, "expect"), "contract", subset=True))
     if lines:
         raise ContractError("\n".join([f"stage {name!r} of {store.location} is not as expected:", *lines]))
+
+
+def stored_stage(store: Store, name: str | None = None) -> StoredStage:
+    """A stage's records, by position. It needs no name if the store has only one."""
+    catalog = store._catalog
+    catalog.reload()
+    if name is None and len(catalog.stages) != 1:
+        raise UsageError(f"name one of the store's stages: {list(catalog.stages)}")
+    return catalog.stage(name or next(iter(catalog.stages)))

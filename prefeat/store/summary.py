@@ -8,12 +8,12 @@ from math import prod
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
-from prefeat.store.catalog import Catalog
-from prefeat.store.commits import FORMAT
-from prefeat.store.ledger import Status
-from prefeat.store.stages import StoredStage
+from prefeat.common.progress import format_bytes
+from prefeat.store.commits.catalog import Catalog
+from prefeat.store.commits.log import FORMAT
+from prefeat.store.commits.stage import StoredStage
+from prefeat.store.schema.status import Status
 
 Json = dict[str, Any]
 
@@ -55,10 +55,6 @@ def _stage(stored: StoredStage, sizes: Mapping[str, int]) -> Json:
         "contract": stage.contract,
         "contract_hash": stage.contract_hash,
     }
-
-
-def format_bytes(count: float) -> str:
-    return f"{count:.0f} B" if count < 1000 else str(tqdm.format_sizeof(count, "B"))
 
 
 def as_text(summary: Json) -> str:

@@ -11,7 +11,8 @@ from stores import noise, write_cells
 import prefeat as pf
 from prefeat.adapters import xarray as backend
 from prefeat.adapters.blocks import MAX_BLOCK_CELLS
-from prefeat.store import reader
+from prefeat.store.access import keep_table
+from prefeat.store.read import plan as reader
 
 CASES = ["cat", "dog", "eel", "fox", "gnu"]
 STAGE = pf.Stage(
@@ -125,7 +126,7 @@ def test_the_engine_is_chosen_for_a_store_and_for_nothing_else(partial, tmp_path
 def test_table_columns_are_coordinates(tmp_path):
     store = write_cells(tmp_path, [noise(2)] * 3, {"width": 2})
     columns = {"case": [2, 0], "prompt": ["c", "a"], "score": [1, 0.5], "seed": [2**60 + 1, 7]}
-    store.keep_table("s", columns | {"x": ["p", "q"], "width": [640, 320], "tags": [[1, 2], [3, 4]]})
+    keep_table(store, "s", columns | {"x": ["p", "q"], "width": [640, 320], "tags": [[1, 2], [3, 4]]})
     found = lazy(tmp_path)
     assert found.x.prompt.values[[0, 2]].tolist() == ["a", "c"]
     assert found.prompt.isnull().values.tolist() == [False, True, False]
@@ -216,7 +217,7 @@ def test_chunks_join_tiny_cells_and_cut_huge_ones_between_tiles(tmp_path, monkey
     assert MAX_BLOCK_CELLS / 2 < cases <= MAX_BLOCK_CELLS
     assert blocks == 1
     *cells, tokens, width = found.huge.data.chunksize
-    assert (cells, tokens % store["huge"].layout.tile[0], width) == ([1, 1], 0, 2048)
+    assert (cells, tokens % store["huge"].tile_shape[0], width) == ([1, 1], 0, 2048)
     assert backend.CHUNK_BYTES / 2 < tokens * width * 4 <= backend.CHUNK_BYTES
     assert len(pickle.dumps(found.tiny.data)) < 200_000
 

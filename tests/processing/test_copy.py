@@ -13,10 +13,11 @@ from stores import noise, same_bits, write_cells
 
 import prefeat as pf
 from prefeat.cli import main
-from prefeat.processing import copy as copying
-from prefeat.processing import copy_files
-from prefeat.processing.copy import MARKER, copy
-from prefeat.store.commits import Log
+from prefeat.processing.copy import copy
+from prefeat.store.access import keep_table
+from prefeat.store.commits.log import Log
+from prefeat.store.copy import files as copy_files, transfer as copying
+from prefeat.store.copy.transfer import MARKER
 
 STAGE = pf.Stage(
     "s",
@@ -42,7 +43,7 @@ def template(tmp_path_factory):
     path = tmp_path_factory.mktemp("copy") / "store"
     store = pf.create(path, {"case": CASES})
     write(store, "abc")
-    store.keep_table("s", {"case": CASES, "caption": list("vwxyz")})
+    keep_table(store, "s", {"case": CASES, "caption": list("vwxyz")})
     return path
 
 
@@ -147,7 +148,7 @@ def test_a_source_that_changes_is_refused_and_resumed(source, tmp_path, monkeypa
 
 def test_no_damaged_file_is_passed_on(source, tmp_path):
     store = pf.open(source)
-    older = {f"commits/_schema/0.{n}" for n in range(1, store.catalog.schema.commit.generation)}
+    older = {f"commits/_schema/0.{n}" for n in range(1, store._catalog.schema.commit.generation)}
     cases = [(path, 5) for path in sorted(files(source).keys() - older - {"commits/s/0.1"})]
     for number, (path, at) in enumerate([*cases, ("x/c.0.0.0", -1), ("x/c.0.0.0", -60)]):
         flip(source / path, at)
@@ -213,6 +214,7 @@ def test_large_files_are_streamed(tmp_path, monkeypatch):
     cells = [np.full(1 << 17, case, "float32") for case in range(48)]
     write_cells(tmp_path / "source", cells, {"width": 1 << 17}, compress=False, records_per_shard=48)
     monkeypatch.setattr(copy_files, "CHUNK_BYTES", 1 << 20)
+    monkeypatch.setattr("prefeat.store.storage.file._RUN_BYTES", 1 << 20)
     tracemalloc.start()
     try:
         done = copy(tmp_path / "source", tmp_path / "copy")

@@ -14,9 +14,10 @@ from stores import noise, write_cells
 
 import prefeat as pf
 from prefeat.cli import main
-from prefeat.processing import verify_cells, verify_shard
-from prefeat.store import encoder, record
-from prefeat.store.storage import LocalFile, LocalStorage
+from prefeat.store.access import keep_table
+from prefeat.store.check import cells as verify_cells, shard as verify_shard
+from prefeat.store.storage.local import LocalFile, LocalStorage
+from prefeat.store.write import encoder, record
 
 
 @pytest.fixture
@@ -242,7 +243,7 @@ def test_unsettled_commits_and_abandoned_staging(path):
 
 def test_a_lost_table_is_dropped_and_lost_labels_are_an_error(path):
     store = pf.open(path)
-    store.keep_table("s", {"case": runs.cases(5), "prompt": list("abcde")})
+    keep_table(store, "s", {"case": runs.cases(5), "prompt": list("abcde")})
     for file in path.glob(f"commits/_lists/{store.table().saved['columns']['prompt']}*"):
         file.unlink()
     assert "lost the input table" in str(pf.verify(path))

@@ -7,26 +7,26 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from prefeat.adapters.containers import HDF5_SUFFIXES
-from prefeat.adapters.export import ABOUT
+from prefeat.adapters.export.containers import HDF5_SUFFIXES
+from prefeat.adapters.export.fields import ABOUT
 from prefeat.adapters.importing.exports import Arrays, plan_export
 from prefeat.adapters.importing.folder import Folder, Options
 from prefeat.adapters.importing.general import plan_patterns
 from prefeat.adapters.importing.hdf5 import list_datasets, plan_hdf5
 from prefeat.adapters.importing.layouts import plan_decisions, plan_predictor, plan_trajectories
-from prefeat.adapters.importing.plan import ImportReport, Plan
+from prefeat.adapters.importing.plan import ImportPlan, ImportReport
 from prefeat.adapters.importing.rollouts import plan_rollouts
-from prefeat.adapters.importing.sources import File, list_tensors
+from prefeat.adapters.importing.sources import SourceFile, list_tensors
 from prefeat.adapters.importing.write import write_plan
-from prefeat.store.errors import InputError, UsageError
-from prefeat.store.store import local_folder
+from prefeat.common.errors import InputError, UsageError
+from prefeat.store import local_folder
 
 if TYPE_CHECKING:
     from distributed import Client
 
 __all__ = ["LAYOUTS", "ImportReport", "import_files"]
 
-LAYOUTS: Mapping[str, tuple[Callable[[Folder, Options], Plan], Sequence[str]]] = {
+LAYOUTS: Mapping[str, tuple[Callable[[Folder, Options], ImportPlan], Sequence[str]]] = {
     "rollouts": (plan_rollouts, ["tensors", "counts"]),
     "trajectories": (plan_trajectories, ["cases", "counts"]),
     "decisions": (plan_decisions, []),
@@ -54,11 +54,33 @@ def import_files(
     allow_nonfinite: bool = False,
     refresh: bool = False,
     client: Client | str | None = None,
+    progress: bool = True,
 ) -> ImportReport:
     """Import a folder, by `layout` or by `pattern`, or an HDF5 file, or an export. Run it again to resume.
 
-    What cannot be imported is named in the report, and the rest is imported: look at its `ok`. A record whose
-    source has changed since an earlier import is reported too, or replaced if `refresh`.
+    What cannot be imported is named in the report, and the rest is imported: look at its `ok`.
+
+    Args:
+        source: A folder, an HDF5 file, or a file that `export` wrote.
+        store: A new folder, or the store of an earlier import.
+        layout: A known layout of the folder: "rollouts", "trajectories", "decisions" or "predictor".
+        pattern: The files' paths, like "case_{case}/chunk_{chunk}.safetensors".
+        tensors: The tensors' names, like "step_{step}_{field}".
+        per: The dimensions that name a record. By default it is the pattern's first.
+        counts: For a dimension, how many labels a whole record has. By default it is those found.
+        stage: The stage's name, by default "imported".
+        cases: The case list of trajectories, if it lies elsewhere.
+        labels: The HDF5 dataset that names the cases.
+        drop_batch_axis: Drop the tensors' leading axis of size 1.
+        allow_missing: Import records that lack cells, and mark those as skipped.
+        allow_nonfinite: Allow NaN and Inf.
+        refresh: Replace records whose source has changed since an earlier import, and do not report them.
+        client: A Dask client or a scheduler's address. Without one, threads are used.
+        progress: Show progress bars.
+
+    Example:
+        report = pf.import_files("old", "features.zarr", pattern="case_{case}.safetensors")
+        assert report.ok, str(report)
     """
     lists = ([value] if isinstance(value, str) else list(value) for value in (pattern, tensors, per))
     paths, names, dims = lists
@@ -73,7 +95,7 @@ def import_files(
         raise UsageError(f"the store {store} would lie in the source, which an import never changes")
     plan = (_plan_folder if root.is_dir() else _plan_file)(root, layout, options, report)
     if plan.stages:
-        write_plan(plan, store, report, refresh=refresh, client=client)
+        write_plan(plan, store, report, refresh=refresh, client=client, progress=progress)
     else:
         report.problems.append(f"{root} has no record that can be imported")
     return report
@@ -84,7 +106,7 @@ def _allow(options: Options, allowed: Sequence[str], what: str) -> None:
         raise UsageError(f"the option {unused[0]!r} does not apply to {what}")
 
 
-def _plan_folder(root: Path, layout: str | None, options: Options, report: ImportReport) -> Plan:
+def _plan_folder(root: Path, layout: str | None, options: Options, report: ImportReport) -> ImportPlan:
     if layout not in LAYOUTS and (layout or not options.pattern):
         raise UsageError(f"say how {root} is laid out: give --pattern, or a --layout of {', '.join(LAYOUTS)}")
     planner, allowed = LAYOUTS[layout] if layout else (plan_patterns, _PATTERN_OPTIONS)
@@ -95,8 +117,8 @@ def _plan_folder(root: Path, layout: str | None, options: Options, report: Impor
     return plan
 
 
-def _plan_file(path: Path, layout: str | None, options: Options, report: ImportReport) -> Plan:
-    file, suffix = File.at(str(path)), path.suffix.lower()
+def _plan_file(path: Path, layout: str | None, options: Options, report: ImportReport) -> ImportPlan:
+    file, suffix = SourceFile.at(str(path)), path.suffix.lower()
     if layout or options.pattern:
         raise UsageError(f"a layout or a pattern describes a folder, and {path} is a file")
     arrays: Arrays

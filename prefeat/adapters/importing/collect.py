@@ -11,13 +11,21 @@ from math import prod
 from typing import Any
 
 from prefeat.adapters.importing.folder import Options
-from prefeat.adapters.importing.plan import ImportReport, Job, Labels, Plan
+from prefeat.adapters.importing.plan import ImportPlan, ImportReport, Labels, PlannedRecord
 from prefeat.adapters.importing.sources import Source
 from prefeat.adapters.workloads.axes import numbered
-from prefeat.store.dtypes import ENCODED, NAMES
-from prefeat.store.errors import InputError, UsageError
-from prefeat.store.labels import Label, describe
-from prefeat.store.schema import DEFAULT_ENCODED_BYTES, Field, Ragged, Stage, check_count
+from prefeat.common.arguments import check_count
+from prefeat.common.errors import InputError, UsageError
+from prefeat.store.schema import (
+    DEFAULT_ENCODED_BYTES,
+    DTYPE_NAMES,
+    ENCODED,
+    Field,
+    Label,
+    Ragged,
+    Stage,
+    describe,
+)
 
 _MAX_RECORD_CELLS = 1 << 22
 _MAX_FIELDS = 1024
@@ -64,19 +72,19 @@ class Collector:
         self.name, self.per, self._drop = name, tuple(per), drop_batch_axis
         self._hints, self._otherwise = hints or {}, otherwise or Hint()
         self.columns: dict[tuple[str, frozenset[str]], _Column] = {}
-        self.jobs: dict[Labels, Job] = {}
+        self.records: dict[Labels, PlannedRecord] = {}
         self.seen: dict[str, set[Label]] = {}
         """The labels of each dimension that are not in `per`."""
         self._cells: dict[Labels, list[tuple[_Column, Labels, Source]]] = {}
 
-    def job(self, labels: Mapping[str, Any]) -> Job:
+    def planned(self, labels: Mapping[str, Any]) -> PlannedRecord:
         key = tuple([labels[dim] for dim in self.per])
-        return self.jobs.get(key) or self.jobs.setdefault(key, Job(key))
+        return self.records.get(key) or self.records.setdefault(key, PlannedRecord(key))
 
     def spoil(self, labels: Mapping[str, Any], problem: object) -> None:
         """Leave out the record at these labels."""
-        job = self.job(labels)
-        job.problem = job.problem or str(problem)
+        planned = self.planned(labels)
+        planned.problem = planned.problem or str(problem)
 
     def expect(self, name: str, inner: Sequence[str] = ()) -> _Column:
         """Declare a field, so that records which lack it are noticed even if all of them do."""
@@ -93,7 +101,7 @@ class Collector:
         return self.columns[key]
 
     def add(self, name: str, labels: Mapping[str, Any], source: Source) -> None:
-        if source.dtype not in NAMES:
+        if source.dtype not in DTYPE_NAMES:
             path = source.file and source.file.path
             return self.spoil(
                 labels, f"{name!r} in {path} has the type {source.dtype}, which no field can have"
@@ -103,12 +111,12 @@ class Collector:
         for dim in column.inner:
             self.seen.setdefault(dim, set()).add(labels[dim])
         cell = (column, tuple([labels[dim] for dim in column.inner]), source)
-        return self._cells.setdefault(self.job(labels).key, []).append(cell)
+        return self._cells.setdefault(self.planned(labels).key, []).append(cell)
 
     def finish(
         self, dimensions: Mapping[str, Sequence[Label]], names: _Names, finite: bool
     ) -> dict[str, Field]:
-        """Choose the fields, and give each job its cells or its problem."""
+        """Choose the fields, and give each record its cells or its problem."""
         fitted = {}
         for column in self.columns.values():
             if prod(len(dimensions[dim]) for dim in column.inner) > _MAX_RECORD_CELLS:
@@ -117,20 +125,23 @@ class Collector:
                     f"Give --per more of {list(column.inner)}"
                 )
             fitted[id(column)] = _Fitted(column, self.per, dimensions, names, self._drop, finite)
-        for key, job in self.jobs.items():
-            job.problem = job.problem or self._fill(job, self._cells.pop(key, []), fitted)
-            if job.problem:
-                job.cells.clear()
+        for key, planned in self.records.items():
+            planned.problem = planned.problem or self._fill(planned, self._cells.pop(key, []), fitted)
+            if planned.problem:
+                planned.cells.clear()
         return {x.name: x.field for x in fitted.values() if x.field is not None}
 
     def _fill(
-        self, job: Job, cells: Sequence[tuple[_Column, Labels, Source]], fitted: Mapping[int, _Fitted]
+        self,
+        planned: PlannedRecord,
+        cells: Sequence[tuple[_Column, Labels, Source]],
+        fitted: Mapping[int, _Fitted],
     ) -> str | None:
         for column, inner, source in cells:
             fit = fitted[id(column)]
             if (shaped := fit.shaped(source)) is None or inner not in fit.cells:
                 return fit.misfit(inner, source)
-            if (first := job.cells.setdefault((fit.name, inner), shaped)) is not shaped:
+            if (first := planned.cells.setdefault((fit.name, inner), shaped)) is not shaped:
                 paths = [x.file and x.file.path for x in (first, source)]
                 return f"{fit.describe(inner)} is there twice, in {paths[0]} and {paths[1]}"
         # Counted and not listed, since a record with one cell may lack millions.
@@ -139,7 +150,7 @@ class Collector:
         if not lacking:
             return None
         absent = (
-            x.describe(at) for x in fitted.values() for at in x.required if (x.name, at) not in job.cells
+            x.describe(at) for x in fitted.values() for at in x.required if (x.name, at) not in planned.cells
         )
         more = f" and {lacking - 1:,} more cell(s)" if lacking > 1 else ""
         return f"it is unfinished: it lacks {next(absent)}{more}"
@@ -275,25 +286,27 @@ def make_plan(
     *,
     known: Mapping[str, Sequence[Label]] | None = None,
     counted: Sequence[str] = (),
-) -> Plan:
+) -> ImportPlan:
     """`known` are dimensions whose order the source gives. The `counted` ones run from 0 without gaps."""
     dimensions = _dimensions(collectors, options, known or {}, counted)
     names, stages = _Names([*dimensions, *(f"{x.name}_status" for x in collectors)]), []
     for collector in collectors:
         for dim in (dim for dim in counted if not dimensions[dim]):
-            for job in collector.jobs.values():
-                job.problem = job.problem or f"its files have no tensor of any {dim}"
+            for planned in collector.records.values():
+                planned.problem = planned.problem or f"its files have no tensor of any {dim}"
         fields = collector.finish(dimensions, names, not options.allow_nonfinite)
-        jobs = list(collector.jobs.values())
-        if any(not job.problem for job in jobs):
+        records = list(collector.records.values())
+        if any(not planned.problem for planned in records):
             contract = {"teacher": "imported", "layout": layout}
-            stages.append((Stage(collector.name, per=collector.per, fields=fields, contract=contract), jobs))
+            stages.append(
+                (Stage(collector.name, per=collector.per, fields=fields, contract=contract), records)
+            )
             continue
-        for job in jobs:
-            key = describe(dict(zip(collector.per, job.key, strict=True)))
-            report.problems.append(f"{collector.name} {key}: {job.problem}")
+        for planned in records:
+            key = describe(dict(zip(collector.per, planned.key, strict=True)))
+            report.problems.append(f"{collector.name} {key}: {planned.problem}")
     report.notes += names.changed
-    return Plan(dimensions, stages)
+    return ImportPlan(dimensions, stages)
 
 
 def _dimensions(
@@ -305,7 +318,7 @@ def _dimensions(
     seen: dict[str, set[Label]] = {}
     for collector in collectors:
         for place, dim in enumerate(collector.per):
-            seen.setdefault(dim, set()).update(key[place] for key in collector.jobs)
+            seen.setdefault(dim, set()).update(key[place] for key in collector.records)
     per = set(seen)
     for collector in collectors:
         for dim in (dim for column in collector.columns.values() for dim in column.inner):

@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from prefeat.adapters import export
-from prefeat.adapters.importing.plan import Job, Plan
-from prefeat.adapters.importing.sources import File, Handles, Slab, Source, Span, reading
-from prefeat.store.dtypes import BFLOAT16, stored_dtype
-from prefeat.store.errors import InputError
-from prefeat.store.ledger import FINGERPRINT_BYTES
-from prefeat.store.schema import Field, Stage
+from prefeat.adapters.export import fields as export
+from prefeat.adapters.importing.plan import ImportPlan, PlannedRecord
+from prefeat.adapters.importing.sources import Handles, Slab, Source, SourceFile, Span, reading
+from prefeat.common.arrays import BFLOAT16
+from prefeat.common.errors import InputError
+from prefeat.common.fingerprints import FINGERPRINT_BYTES
+from prefeat.store.schema import Field, Stage, stored_dtype
 
 Arrays = Mapping[str, Span | Slab]
 
@@ -27,7 +27,7 @@ _DECODE: Mapping[str, Callable[[bytes], Any]] = {"bytes": bytes, "text": bytes.d
 class _Restored(Source):
     """A cell whose type the file lacks: bf16 that was widened, or the bytes of text, json or bytes."""
 
-    file: File
+    file: SourceFile
     stored: Source
 
     def read(self, handles: Handles) -> Any:
@@ -44,7 +44,7 @@ class _Restored(Source):
         return self.stored.place()
 
 
-def plan_export(file: File, arrays: Arrays) -> Plan:
+def plan_export(file: SourceFile, arrays: Arrays) -> ImportPlan:
     with reading(file.path, "as prefeat exported it"), Handles() as handles:
         about = json.loads(arrays[export.ABOUT].read(handles).tobytes())
         if about["format"] != export.FORMAT:
@@ -53,7 +53,7 @@ def plan_export(file: File, arrays: Arrays) -> Plan:
             )
         dimensions, saved = about["dimensions"], about["stages"].values()
         stages = [_stage(Stage.from_json(x["stage"]), x["keys"], dimensions, arrays, handles) for x in saved]
-        return Plan(dimensions, stages, {x["stage"]["name"]: x["table"] for x in saved if x["table"]})
+        return ImportPlan(dimensions, stages, {x["stage"]["name"]: x["table"] for x in saved if x["table"]})
 
 
 def _small(arrays: Arrays, name: str, dtype: str, shape: Sequence[int], handles: Handles) -> Any:
@@ -69,20 +69,22 @@ def _check(arrays: Arrays, name: str, dtypes: Sequence[str], shape: Sequence[int
 
 def _stage(
     stage: Stage, keys: Sequence[Any], dimensions: Mapping[str, Any], arrays: Arrays, handles: Handles
-) -> tuple[Stage, list[Job]]:
+) -> tuple[Stage, list[PlannedRecord]]:
     inputs = _small(
         arrays, export.INPUTS.format(stage.name), "uint8", (len(keys), FINGERPRINT_BYTES), handles
     )
-    jobs = [Job(tuple(key), fingerprint=row.tobytes()) for key, row in zip(keys, inputs, strict=True)]
+    records = [
+        PlannedRecord(tuple(key), fingerprint=row.tobytes()) for key, row in zip(keys, inputs, strict=True)
+    ]
     for name, field in stage.fields.items():
         inner = [dimensions[dim] for dim in field.dims if dim not in stage.per]
-        cells = _cells(name, field, (len(jobs), *map(len, inner)), arrays, handles)
-        for (job, labels), cell in zip(
-            itertools.product(jobs, itertools.product(*inner)), cells, strict=True
+        cells = _cells(name, field, (len(records), *map(len, inner)), arrays, handles)
+        for (planned, labels), cell in zip(
+            itertools.product(records, itertools.product(*inner)), cells, strict=True
         ):
             if cell is not None:
-                job.cells[name, labels] = cell
-    return stage, jobs
+                planned.cells[name, labels] = cell
+    return stage, records
 
 
 def _cells(

@@ -7,7 +7,6 @@ import json
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,10 +14,10 @@ from typing import Any
 
 from prefeat.adapters.importing.patterns import Pattern
 from prefeat.adapters.importing.plan import ImportReport
-from prefeat.adapters.importing.sources import File, Span, list_tensors, reading
-from prefeat.processing.tables import BOM, is_unicode, read_path
-from prefeat.store.errors import InputError
-from prefeat.store.threads import default_threads
+from prefeat.adapters.importing.sources import SourceFile, Span, list_tensors, reading
+from prefeat.common.errors import InputError
+from prefeat.common.threads import default_threads, map_in_threads
+from prefeat.processing.inputs.tables import BOM, is_unicode, read_path
 
 TENSOR_SUFFIXES = (".safetensors", ".npy")
 
@@ -100,12 +99,11 @@ class Folder:
     def scan(self, names: Sequence[str]) -> Iterator[tuple[str, Tensors]]:
         """Each file's tensors, in the order given."""
         runs = (names[start : start + _FILES_PER_TASK] for start in range(0, len(names), _FILES_PER_TASK))
-        pool = ThreadPoolExecutor(default_threads(), "prefeat-scan")
-        try:
-            for found in pool.map(lambda run: [(name, self._tensors(name)) for name in run], runs):
-                yield from found
-        finally:
-            pool.shutdown(cancel_futures=True)
+        for found in map_in_threads("scan", self._scan, runs, default_threads()):
+            yield from found
+
+    def _scan(self, names: Sequence[str]) -> list[tuple[str, Tensors]]:
+        return [(name, self._tensors(name)) for name in names]
 
     def _tensors(self, name: str) -> Tensors:
         try:
@@ -115,7 +113,7 @@ class Folder:
 
     def lines(self, name: str) -> Iterator[tuple[str, dict[str, Any]]]:
         """The place and the object of each line of a manifest. A torn one is reported, and the rest go on."""
-        path = File.at(self.path(name)).path
+        path = SourceFile.at(self.path(name)).path
         with reading(path), open(path, encoding="utf-8", errors="surrogateescape") as file:
             for number, line in enumerate(file, 1):
                 if not (text := line.removeprefix(BOM).strip()):

@@ -8,10 +8,10 @@ from typing import Any
 from prefeat.adapters.importing.collect import Collector, Hint, make_plan
 from prefeat.adapters.importing.folder import TENSOR_SUFFIXES, Folder, Options
 from prefeat.adapters.importing.patterns import FIELD, Pattern, as_labels
-from prefeat.adapters.importing.plan import Plan
+from prefeat.adapters.importing.plan import ImportPlan
 from prefeat.adapters.importing.sources import Source
-from prefeat.store.errors import InputError, UsageError
-from prefeat.store.labels import Label
+from prefeat.common.errors import InputError, UsageError
+from prefeat.store.schema import Label
 
 Found = tuple[str, dict[str, Any], Source | InputError]
 """A field's name, a cell's labels, and its tensor or the fault of the file that should hold it."""
@@ -72,7 +72,7 @@ def collect(collector: Collector, cells: Iterator[Found]) -> None:
             collector.add(name, labels, source)
 
 
-def plan_patterns(folder: Folder, options: Options) -> Plan:
+def plan_patterns(folder: Folder, options: Options) -> ImportPlan:
     paths = [Pattern(text.removeprefix("./")) for text in options.pattern]
     kinds = {
         name: kind

@@ -8,16 +8,15 @@ from typing import Any
 
 from prefeat.adapters.importing.collect import Collector, Hint, make_plan
 from prefeat.adapters.importing.folder import Options
-from prefeat.adapters.importing.plan import ImportReport, Plan
-from prefeat.adapters.importing.sources import File, Slab, open_hdf5, reading
-from prefeat.store.dtypes import NAMES
-from prefeat.store.errors import InputError, UsageError
-from prefeat.store.labels import MAX_LABELS, Label, check_labels
+from prefeat.adapters.importing.plan import ImportPlan, ImportReport
+from prefeat.adapters.importing.sources import Slab, SourceFile, open_hdf5, reading
+from prefeat.common.errors import InputError, UsageError
+from prefeat.store.schema import DTYPE_NAMES, MAX_LABELS, Label, check_labels
 
 _ROWS_PER_READ = 256
 
 
-def list_datasets(file: File, report: ImportReport) -> dict[str, Slab]:
+def list_datasets(file: SourceFile, report: ImportReport) -> dict[str, Slab]:
     """Every dataset that lies in the file itself. Strings have the type "text", and lists "vlen <type>"."""
     import h5py
 
@@ -44,7 +43,9 @@ def _type_name(dtype: Any) -> str:
     return str(dtype.name) if items is None else f"vlen {items.name}"
 
 
-def plan_hdf5(file: File, datasets: Mapping[str, Slab], options: Options, report: ImportReport) -> Plan:
+def plan_hdf5(
+    file: SourceFile, datasets: Mapping[str, Slab], options: Options, report: ImportReport
+) -> ImportPlan:
     if not any(dataset.shape for dataset in datasets.values()):
         raise InputError(f"{file.path} has no dataset with a first axis")
     if len(per := options.per or ["case"]) != 1:
@@ -86,7 +87,7 @@ def _problem(dataset: Slab, count: int) -> str | None:
     if dataset.shape[:1] != (count,):
         return f"has the shape {list(dataset.shape)}, and there are {count:,} cases"
     varies = dataset.dtype == "text" or dataset.dtype.startswith("vlen")
-    if dataset.dtype.removeprefix("vlen ") not in NAMES or (varies and len(dataset.shape) > 1):
+    if dataset.dtype.removeprefix("vlen ") not in DTYPE_NAMES or (varies and len(dataset.shape) > 1):
         return f"is {dataset.dtype} {list(dataset.shape)}, which no field can hold"
     return None
 
@@ -95,7 +96,7 @@ def _rows(opened: Any, dataset: Slab) -> Iterator[Slab]:
     dtype, count = dataset.dtype.removeprefix("vlen "), dataset.shape[0]
     for start in range(0, count, _ROWS_PER_READ):
         rows = range(start, min(count, start + _ROWS_PER_READ))
-        if dataset.dtype in NAMES and dtype != "text":
+        if dataset.dtype in DTYPE_NAMES and dtype != "text":
             shapes = [dataset.shape[1:]] * len(rows)
         else:
             shapes = [(len(value),) for value in opened[rows.start : rows.stop]]

@@ -10,14 +10,14 @@ from prefeat.adapters.importing.collect import Collector, Hint, make_plan
 from prefeat.adapters.importing.folder import Folder, Options, Tensors
 from prefeat.adapters.importing.general import collect, find_cells, no_place
 from prefeat.adapters.importing.patterns import Pattern
-from prefeat.adapters.importing.plan import Plan
+from prefeat.adapters.importing.plan import ImportPlan
 from prefeat.adapters.importing.sources import Json
 from prefeat.adapters.workloads.axes import CROSS, FEATS, HIDDEN, LATENT, PREFEATURE
 from prefeat.adapters.workloads.cases import read_cases
 from prefeat.adapters.workloads.decisions import example_problem
-from prefeat.processing.tables import is_unicode
-from prefeat.store.errors import InputError
-from prefeat.store.labels import Label
+from prefeat.common.errors import InputError
+from prefeat.processing.inputs.tables import is_unicode
+from prefeat.store.schema import Label
 
 
 def _gather(
@@ -28,7 +28,7 @@ def _gather(
     collect(collector, ((fields.get(name, name), labels, source) for name, labels, source in cells))
 
 
-def plan_trajectories(folder: Folder, options: Options) -> Plan:
+def plan_trajectories(folder: Folder, options: Options) -> ImportPlan:
     files = folder.require(Pattern("steps/case_{case:d}/chunk_{chunk:d}.safetensors"))
     cases = {case["case_id"]: case for case in read_cases(options.cases or _only_case_list(folder))}
     hints = {
@@ -56,7 +56,7 @@ def _only_case_list(folder: Folder) -> str:
     return folder.path(lists[0])
 
 
-def plan_predictor(folder: Folder, options: Options) -> Plan:
+def plan_predictor(folder: Folder, options: Options) -> ImportPlan:
     def files(name: str) -> dict[str, dict[str, Any]]:
         apart = folder.matching(Pattern(f"prompt_{{prompt:d}}/chunk0_context/{name}"))
         return folder.matching(Pattern(f"prompt_{{prompt:d}}/{name}")) | apart
@@ -91,7 +91,7 @@ def plan_predictor(folder: Folder, options: Options) -> Plan:
     return make_plan("predictor", [collector], options, folder.report, counted=["chunk", "step"])
 
 
-def plan_decisions(folder: Folder, options: Options) -> Plan:
+def plan_decisions(folder: Folder, options: Options) -> ImportPlan:
     folder.require(Pattern("manifest.jsonl"))
     lines = _last_lines(folder)
     collector = Collector("decisions", ["case"], {"feats": Hint(FEATS, ragged=[0])})

@@ -7,9 +7,8 @@ import string
 from collections.abc import Iterable
 from typing import Any
 
-from prefeat.store.errors import UsageError
-from prefeat.store.labels import Label
-from prefeat.store.schema import check_name
+from prefeat.common.errors import UsageError
+from prefeat.store.schema import Label, check_name
 
 FIELD = "field"
 

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 from prefeat.adapters.importing.sources import Source
-from prefeat.store.labels import Label
-from prefeat.store.schema import Stage
+from prefeat.common.results import Result
+from prefeat.store.schema import Label, Stage
 
 Labels = tuple[Label, ...]
 
+_SHOWN = 50
+
 
 @dataclass(slots=True)
-class Job:
+class PlannedRecord:
     """One record. `cells` is keyed by a field's name and its other labels; a cell not in it is skipped."""
 
     key: Labels
@@ -26,14 +28,14 @@ class Job:
 
 
 @dataclass
-class Plan:
+class ImportPlan:
     dimensions: Mapping[str, Sequence[Label]]
-    stages: Sequence[tuple[Stage, Sequence[Job]]]
+    stages: Sequence[tuple[Stage, Sequence[PlannedRecord]]]
     tables: Mapping[str, Mapping[str, Sequence[Any]]] = field(default_factory=dict)
 
 
 @dataclass
-class ImportReport:
+class ImportReport(Result):
     """`problems` name what was left out. `notes` name what was passed over without losing anything."""
 
     dimensions: dict[str, int] = field(default_factory=dict)
@@ -46,5 +48,17 @@ class ImportReport:
     def ok(self) -> bool:
         return not self.problems
 
-    def to_json(self) -> dict[str, Any]:
-        return {"ok": self.ok, **asdict(self)}
+    def __str__(self) -> str:
+        lines = _listed("note", self.notes) + _listed("left out", self.problems)
+        if self.dimensions:
+            lines.append("labels: " + ", ".join(f"{n:,} of {name}" for name, n in self.dimensions.items()))
+        for name, n in self.stages.items():
+            lines.append(
+                f"{name}: {n['imported']:,} imported, {n['kept']:,} already there, {n['left_out']:,} left out"
+            )
+        return "\n".join(lines)
+
+
+def _listed(title: str, lines: list[str]) -> list[str]:
+    more = [f"and {len(lines) - _SHOWN:,} more; --json lists them all"] if len(lines) > _SHOWN else []
+    return [f"{title}: {line}" for line in lines[:_SHOWN] + more]

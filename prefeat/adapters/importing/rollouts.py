@@ -11,11 +11,11 @@ from prefeat.adapters.importing.collect import Collector, Hint, make_plan
 from prefeat.adapters.importing.folder import Folder, Options, endings
 from prefeat.adapters.importing.general import Found, collect, find_cells
 from prefeat.adapters.importing.patterns import Pattern
-from prefeat.adapters.importing.plan import Plan
+from prefeat.adapters.importing.plan import ImportPlan
 from prefeat.adapters.importing.sources import Handles, Json, Source, whole_file
 from prefeat.adapters.workloads.axes import CONTEXT, TEXT
 from prefeat.adapters.workloads.rollouts import CONTEXT_EXTRAS, ROLLOUT, context_problem
-from prefeat.store.errors import InputError
+from prefeat.common.errors import InputError
 
 _CASE = Pattern("cases/case_{case:d}.safetensors")
 _CHUNK = "case_{case:d}/action_{action:d}/chunk_{chunk:d}.safetensors"
@@ -45,7 +45,7 @@ class _Line:
     metadata: Json
 
 
-def plan_rollouts(folder: Folder, options: Options) -> Plan:
+def plan_rollouts(folder: Folder, options: Options) -> ImportPlan:
     rollout = Collector("rollout", ROLLOUT, _HINTS, drop_batch_axis=True)
     rollout.expect("preview")
     lines = _last_lines(folder)
@@ -72,8 +72,8 @@ def _text(folder: Folder, rollout: Collector) -> Collector:
         text.expect(name, [] if name == "text_valid_mask" else ["block"])
     patterns = ["block_{block:d}_{field}", "{field}"]
     collect(text, find_cells(folder, folder.matching(_CASE), patterns, folder.report.problems))
-    for case, _ in rollout.jobs:
-        if (case,) not in text.jobs:
+    for case, _ in rollout.records:
+        if (case,) not in text.records:
             text.spoil({"case": case}, "it has rollouts, but no file in cases/")
     return text
 
@@ -134,8 +134,8 @@ def _check_listed(folder: Folder, rollout: Collector, listed: Mapping[str, Mappi
         if name not in listed:
             rollout.spoil(labels, f"it is unfinished: no line of a manifest lists {name}")
     for name, labels in folder.matching(_CONTEXT).items():
-        job = rollout.jobs.get((labels["case"], labels["action"]))
-        if name not in listed and not (job and job.problem):
+        planned = rollout.records.get((labels["case"], labels["action"]))
+        if name not in listed and not (planned and planned.problem):
             folder.report.problems.append(f"no line of a manifest lists {name}")
 
 

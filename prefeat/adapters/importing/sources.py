@@ -15,11 +15,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from prefeat.adapters.containers import SAFETENSORS_TYPES
-from prefeat.store.dtypes import Array, as_bytes
-from prefeat.store.errors import InputError
-from prefeat.store.fingerprints import file_version
-from prefeat.store.tiles import Shape
+from prefeat.adapters.export.containers import SAFETENSORS_TYPES
+from prefeat.common.arrays import Array, Shape, as_bytes
+from prefeat.common.errors import InputError
+from prefeat.common.fingerprints import file_version
 
 _TYPE_NAMES = {short: name for name, short in SAFETENSORS_TYPES.items()}
 _BAND_BYTES = 128 << 20
@@ -41,7 +40,7 @@ def reading(path: str, kind: str = "") -> Iterator[None]:
         raise InputError(f"{path} {fault} ({getattr(error, 'strerror', None) or error})") from None
 
 
-class File(NamedTuple):
+class SourceFile(NamedTuple):
     """A file as it was when the import first looked at it."""
 
     path: str
@@ -50,7 +49,7 @@ class File(NamedTuple):
     settled: bool
 
     @classmethod
-    def at(cls, path: str) -> File:
+    def at(cls, path: str) -> SourceFile:
         with reading(path):
             status = os.stat(path)
         if not stat.S_ISREG(status.st_mode):
@@ -58,7 +57,7 @@ class File(NamedTuple):
         return cls(path, status.st_size, *file_version(status))
 
     def check_unchanged(self) -> None:
-        if File.at(self.path).version != self.version:
+        if SourceFile.at(self.path).version != self.version:
             raise InputError(f"{self.path} changed during the import. Run it again once nothing writes there")
 
 
@@ -100,7 +99,7 @@ def open_hdf5(path: str) -> Any:
 class Source:
     """`dtype` is the name of a field's type, and `shape` the shape in which the value is given."""
 
-    file: File | None
+    file: SourceFile | None
     dtype: str
     shape: Shape
 
@@ -119,7 +118,7 @@ class Source:
 class Span(Source):
     """Bytes at an offset of a file. They are read and not mapped, so a file cut short is no crash."""
 
-    file: File
+    file: SourceFile
     offset: int = 0
     swapped: bool = False
     fortran: bool = False
@@ -150,7 +149,7 @@ class Span(Source):
 class Slab(Source):
     """A part of an HDF5 dataset."""
 
-    file: File
+    file: SourceFile
     name: str
     index: tuple[int, ...] | slice = ()
 
@@ -190,17 +189,17 @@ class Json(Source):
 
 
 def whole_file(path: str) -> Span:
-    file = File.at(path)
+    file = SourceFile.at(path)
     return Span(file, "bytes", (file.size,))
 
 
 def list_tensors(path: str) -> dict[str, Span]:
     """The tensors of a safetensors file by name, or a .npy file's array under "". Reads only the header."""
-    file = File.at(path)
+    file = SourceFile.at(path)
     return {"": _npy(file)} if path.lower().endswith(".npy") else _safetensors(file)
 
 
-def _safetensors(file: File) -> dict[str, Span]:
+def _safetensors(file: SourceFile) -> dict[str, Span]:
     with reading(file.path, "safetensors"), open(file.path, "rb") as raw, safe_open(file.path, "numpy"):
         # The library has checked the header, but tells no offsets.
         size = int.from_bytes(raw.read(8), "little")
@@ -216,7 +215,7 @@ def _safetensors(file: File) -> dict[str, Span]:
         }
 
 
-def _npy(file: File) -> Span:
+def _npy(file: SourceFile) -> Span:
     with reading(file.path, "a .npy file of numbers"):
         array: Array = np.lib.format.open_memmap(file.path, "r")  # refuses pickled objects
     offset = getattr(array, "offset", 0)

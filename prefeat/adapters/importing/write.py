@@ -11,19 +11,34 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from prefeat.adapters.importing.plan import ImportReport, Job, Labels, Plan
-from prefeat.adapters.importing.sources import File, Handles, Source
-from prefeat.processing.graphs import run_tasks
-from prefeat.store.catalog import check_same_stage
-from prefeat.store.dtypes import ENCODED, as_bytes
-from prefeat.store.errors import ContractError, InputError, MissingError, RefusedError
-from prefeat.store.fingerprints import fingerprint
-from prefeat.store.labels import Label, describe
-from prefeat.store.schema import Field, Ragged, Stage
-from prefeat.store.store import Store, create
-from prefeat.store.tiles import ceil_div
-from prefeat.store.views import View
-from prefeat.store.writer import Writer
+from prefeat.adapters.importing.plan import ImportPlan, ImportReport, Labels, PlannedRecord
+from prefeat.adapters.importing.sources import Handles, Source, SourceFile
+from prefeat.common.arrays import as_bytes, ceil_div
+from prefeat.common.errors import ContractError, InputError, MissingError, RefusedError
+from prefeat.common.fingerprints import fingerprint
+from prefeat.processing.cluster.tasks import run_tasks
+from prefeat.store import (
+    Store,
+    View,
+    Writer,
+    add_stage,
+    begin_record,
+    create,
+    keep_table,
+    stage_writer,
+    stored_stage,
+)
+from prefeat.store.schema import (
+    ENCODED,
+    Field,
+    Label,
+    Ragged,
+    RecordState,
+    Stage,
+    Status,
+    check_same_stage,
+    describe,
+)
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -49,26 +64,29 @@ class _Stopped(Exception):
 
 
 def write_plan(
-    plan: Plan,
+    plan: ImportPlan,
     path: str | os.PathLike[str],
     report: ImportReport,
     *,
     refresh: bool,
     client: Client | str | None,
+    progress: bool,
 ) -> None:
     store = _prepare(plan, path)
     report.dimensions = {
         dim: len(labels) for dim, labels in store.dimensions.items() if dim in plan.dimensions
     }
-    for stage, jobs in plan.stages:
+    for stage, records in plan.stages:
         run = _Run(store, stage.name, refresh, secrets.token_hex(8))
-        _account(report, store, stage, _write_stage(run, _tasks(store, stage, jobs), client))
+        _account(report, store, stage, _write_stage(run, _tasks(store, stage, records), client, progress))
         if table := plan.tables.get(stage.name):
-            store.keep_table(stage.name, table)
+            keep_table(store, stage.name, table)
 
 
-def _write_stage(run: _Run, tasks: Sequence[Sequence[Job]], client: Client | str | None) -> dict[Labels, str]:
-    options: dict[str, Any] = {"client": client, "progress": run.stage, "total": len(tasks)}
+def _write_stage(
+    run: _Run, tasks: Sequence[Sequence[PlannedRecord]], client: Client | str | None, progress: bool
+) -> dict[Labels, str]:
+    options: dict[str, Any] = {"client": client, "title": run.stage, "progress": progress}
     try:
         return dict(
             itertools.chain(*run_tasks(partial(_import_task, run), tasks, store=run.store, **options))
@@ -93,7 +111,7 @@ def _account(report: ImportReport, store: Store, stage: Stage, outcomes: Mapping
         )
 
 
-def _prepare(plan: Plan, path: str | os.PathLike[str]) -> Store:
+def _prepare(plan: ImportPlan, path: str | os.PathLike[str]) -> Store:
     """Make the store, or check that an earlier import made the same one before adding any label to it."""
     store = create(path, {})
     known, stored = store.dimensions, store.stages
@@ -109,11 +127,11 @@ def _prepare(plan: Plan, path: str | os.PathLike[str]) -> Store:
                 f"the store has the {dim}s {list(known[dim])[:12]}, and the source "
                 f"{list(plan.dimensions[dim])[:12]}. Each record spans them, so import into a new store"
             )
-    store.catalog.declare({dim: labels for dim, labels in plan.dimensions.items() if dim not in known})
+    create(path, {dim: labels for dim, labels in plan.dimensions.items() if dim not in known})
     for dim in known.keys() & plan.dimensions.keys():
         store.append(dim, plan.dimensions[dim])
     for stage in stages:
-        store.catalog.add_stage(stage)
+        add_stage(store, stage)
     return store
 
 
@@ -131,22 +149,22 @@ def _field_as_stored(field: Field, stored: Field) -> Field:
     return Field(field.dims, axes, field.dtype, round=field.round, finite=field.finite)
 
 
-def _tasks(store: Store, stage: Stage, jobs: Sequence[Job]) -> list[list[Job]]:
-    stored = store.stored_stage(stage.name)
-    shards: dict[tuple[int, ...], list[Job]] = {}
-    for job in jobs:
-        positions = store.catalog.key_positions(stored, dict(zip(stage.per, job.key, strict=True)))
-        shards.setdefault(stored.layout.locate(positions)[0], []).append(job)
+def _tasks(store: Store, stage: Stage, records: Sequence[PlannedRecord]) -> list[list[PlannedRecord]]:
+    stored = stored_stage(store, stage.name)
+    shards: dict[tuple[int, ...], list[PlannedRecord]] = {}
+    for planned in records:
+        positions = stored.positions(planned.key)
+        shards.setdefault(stored.layout.locate(positions)[0], []).append(planned)
     ordered, size = [shards[shard] for shard in sorted(shards)], max(1, ceil_div(len(shards), _MAX_TASKS))
     return [list(itertools.chain(*ordered[start : start + size])) for start in range(0, len(ordered), size)]
 
 
-def _import_task(run: _Run, jobs: Sequence[Job]) -> list[tuple[Labels, str]]:
+def _import_task(run: _Run, records: Sequence[PlannedRecord]) -> list[tuple[Labels, str]]:
     """Each record's key, with "imported", "kept" or why it was left out."""
-    with Handles() as handles, run.store.writer(run.store.catalog.stage(run.stage).stage) as writer:
+    with Handles() as handles, stage_writer(run.store, run.stage) as writer:
         importer = _Importer(run, writer, handles)
         try:
-            outcomes = {job.key: importer.take(job) for job in jobs}
+            outcomes = {planned.key: importer.take(planned) for planned in records}
             return [*(outcomes | importer.rebind()).items()]
         except _Stopped:
             return []
@@ -160,70 +178,74 @@ class _Importer:
     """
 
     def __init__(self, run: _Run, writer: Writer, handles: Handles) -> None:
-        self._run, self._writer, self._handles, self._stored = run, writer, handles, writer.stored
-        self._interim: list[Job] = []
+        self._run, self._writer, self._handles = run, writer, handles
+        self._stored = stored_stage(run.store, run.stage)
+        self._interim: list[PlannedRecord] = []
         self._cells: list[tuple[str, Labels, dict[str, Label]]] = []
         for name, layout in self._stored.layout.fields.items():
-            for labels in itertools.product(*(writer.catalog.dimensions[dim].labels for dim in layout.inner)):
+            for labels in itertools.product(
+                *(run.store.keys(**{dim: ...}).labels[dim] for dim in layout.inner)
+            ):
                 self._cells.append((name, labels, dict(zip(layout.inner, labels, strict=True))))
 
-    def take(self, job: Job, *, again: bool = False) -> str:
-        key = dict(zip(self._stored.stage.per, job.key, strict=True))
-        positions = self._writer.catalog.key_positions(self._stored, key)
-        shard, slot = self._stored.layout.locate(positions)
-        ledger = self._stored.latest(shard)
+    def take(self, planned: PlannedRecord, *, again: bool = False) -> str:
+        key = dict(zip(self._stored.stage.per, planned.key, strict=True))
+        positions = self._stored.positions(planned.key)
+        earlier = self._stored.state(positions)
         try:
-            if job.problem:
-                raise InputError(job.problem)
-            if again or not ledger.done[slot]:
-                return self._write(job, positions, _fingerprint(job), replace=again)
-            return self._revisit(job, key, positions, ledger.fingerprint(slot))
+            if planned.problem:
+                raise InputError(planned.problem)
+            if again or earlier.status != Status.DONE:
+                return self._write(planned, positions, _fingerprint(planned), replace=again)
+            return self._revisit(planned, key, positions, earlier)
         except (InputError, RefusedError) as error:
             why = str(error).replace("declare the field with finite=False", _ALLOW_NONFINITE)
-            if ledger.done[slot]:
+            if earlier.status == Status.DONE:
                 return f"{why}. The store keeps the record of an earlier import"
-            self._writer.begin(positions).fail(why)
+            begin_record(self._writer, positions).fail(why)
             return why
 
     def rebind(self) -> dict[Labels, str]:
         """Write the records that got an interim fingerprint again, with their own."""
         self._writer.flush()
-        jobs, self._interim = self._interim, []
-        return {job.key: self.take(job, again=True) for job in jobs}
+        records, self._interim = self._interim, []
+        return {planned.key: self.take(planned, again=True) for planned in records}
 
-    def _revisit(self, job: Job, key: Mapping[str, Label], positions: Sequence[int], earlier: bytes) -> str:
-        bound = _fingerprint(job)
-        trusted = job.fingerprint is None and all(file.settled for file in _files(job))
-        if (earlier == bound and trusted) or (changed := self._first_change(job, key)) is None:
+    def _revisit(
+        self, planned: PlannedRecord, key: Mapping[str, Label], positions: Sequence[int], earlier: RecordState
+    ) -> str:
+        bound = _fingerprint(planned)
+        trusted = planned.fingerprint is None and all(file.settled for file in _files(planned))
+        if (earlier.is_current(bound) and trusted) or (changed := self._first_change(planned, key)) is None:
             return _KEPT
         if not self._run.refresh:
             return f"{changed} is not what an earlier import stored. Replace the record with --refresh"
-        if earlier != bound:
-            return self._write(job, positions, bound, replace=True)
+        if earlier.is_stale(bound):
+            return self._write(planned, positions, bound, replace=True)
         # A record gives way only to one with another fingerprint, and discarding it first could lose it.
-        outcome = self._write(job, positions, fingerprint(bound), replace=True)
-        self._interim.append(job)
+        outcome = self._write(planned, positions, fingerprint(bound), replace=True)
+        self._interim.append(planned)
         return outcome
 
-    def _sources(self, job: Job) -> Iterator[tuple[str, dict[str, Label], Source | None]]:
+    def _sources(self, planned: PlannedRecord) -> Iterator[tuple[str, dict[str, Label], Source | None]]:
         for name, labels, named in self._cells:
             if self._run.token in _stopped:
                 raise _Stopped
-            yield name, named, job.cells.get((name, labels))
+            yield name, named, planned.cells.get((name, labels))
 
-    def _write(self, job: Job, positions: Sequence[int], bound: bytes, *, replace: bool) -> str:
-        with self._writer.begin(positions, bound, replace=replace) as record:
-            for name, labels, source in self._sources(job):
+    def _write(self, planned: PlannedRecord, positions: Sequence[int], bound: bytes, *, replace: bool) -> str:
+        with begin_record(self._writer, positions, bound, replace=replace) as record:
+            for name, labels, source in self._sources(planned):
                 if source is None:
                     record.skip(name, **labels)
                 else:
                     record.put(name, source.read(self._handles), **labels)
-            for file in _files(job):  # or the record could hold parts of two versions
+            for file in _files(planned):  # or the record could hold parts of two versions
                 file.check_unchanged()
         return _IMPORTED
 
-    def _first_change(self, job: Job, key: Mapping[str, Label]) -> str | None:
-        for name, labels, source in self._sources(job):
+    def _first_change(self, planned: PlannedRecord, key: Mapping[str, Label]) -> str | None:
+        for name, labels, source in self._sources(planned):
             if not self._holds(self._run.store[name].at(**key, **labels), source):
                 where = f" in {source.file.path}" if source and source.file else ""
                 return f"{name!r}{f' at {describe(labels)}' if labels else ''}{where}"
@@ -244,12 +266,12 @@ class _Importer:
         return stored.shape == value.shape and bool((as_bytes(stored) == as_bytes(value.ravel())).all())
 
 
-def _files(job: Job) -> set[File]:
-    return {source.file for source in job.cells.values() if source.file}
+def _files(planned: PlannedRecord) -> set[SourceFile]:
+    return {source.file for source in planned.cells.values() if source.file}
 
 
-def _fingerprint(job: Job) -> bytes:
-    return job.fingerprint or fingerprint([_origin(*item) for item in sorted(job.cells.items())])
+def _fingerprint(planned: PlannedRecord) -> bytes:
+    return planned.fingerprint or fingerprint([_origin(*item) for item in sorted(planned.cells.items())])
 
 
 def _origin(cell: tuple[str, Labels], source: Source) -> Any:

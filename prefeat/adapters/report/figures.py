@@ -17,9 +17,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
 from prefeat.adapters.report.tally import Likeness, Sums, Values
-from prefeat.store.dtypes import Array
-from prefeat.store.labels import Label
-from prefeat.store.tiles import ceil_div
+from prefeat.common.arrays import Array, ceil_div
+from prefeat.store.schema import Label
 
 P = ParamSpec("P")
 

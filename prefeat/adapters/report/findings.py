@@ -9,10 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from prefeat.adapters.report.tally import Sums, ratio
-from prefeat.store.dtypes import Array
-from prefeat.store.labels import Key
-from prefeat.store.ledger import Status
-from prefeat.store.tiles import ceil_div
+from prefeat.common.arrays import Array, ceil_div
+from prefeat.store.schema import Key, Status
 
 MAX_SQUARES = 2000
 MAX_ROWS = 10

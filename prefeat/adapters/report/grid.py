@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from prefeat.store.dtypes import FLOATS, Array
-from prefeat.store.errors import UsageError
-from prefeat.store.schema import Field, Stage, check_count
+from prefeat.common.arguments import check_count
+from prefeat.common.arrays import Array
+from prefeat.common.errors import UsageError
+from prefeat.store.schema import FLOATS, Field, Stage
 
 MIN_CHANNELS = 3
 _MIN_SIDE = 4

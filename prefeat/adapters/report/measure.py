@@ -14,12 +14,9 @@ from prefeat.adapters.blocks import block_shape, read_padded
 from prefeat.adapters.report.grid import channel_axis, is_named
 from prefeat.adapters.report.sample import BLOCK_ITEMS, Block, blocks, cuts
 from prefeat.adapters.report.tally import SKETCH, Likeness, Sums, Tally, Values, ratio
-from prefeat.processing.graphs import run_tasks
-from prefeat.store.dtypes import Array, all_finite, is_float
-from prefeat.store.stages import consistently
-from prefeat.store.store import Store
-from prefeat.store.tiles import Shape, ceil_div
-from prefeat.store.views import StoredField
+from prefeat.common.arrays import Array, Shape, all_finite, ceil_div, is_float
+from prefeat.processing.cluster.tasks import run_tasks
+from prefeat.store import Store, StoredField, consistently, view_at
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -33,14 +30,21 @@ Index = Mapping[str, Sequence[int]]
 
 
 def measure(
-    store: Store, name: str, sizes: Mapping[str, int], keys: Array, *, seed: int, client: Client | None
+    store: Store,
+    name: str,
+    sizes: Mapping[str, int],
+    keys: Array,
+    *,
+    seed: int,
+    client: Client | None,
+    progress: bool = False,
 ) -> Tally:
     """Tally the field's cells in the records at `keys`. `sizes` has each ragged axis's longest length."""
     work = list(blocks(store[name], sizes, keys, seed))
     step = max(_MIN_TASK_BLOCKS, ceil_div(len(work), _MAX_TASKS))
     shares = [work[part] for part in cuts(len(work), step)]
     total, task = Reader(store[name], sizes).new_tally(), partial(_tally_blocks, store, name, sizes)
-    for tally in run_tasks(task, shares, store=store, client=client, progress=name, total=len(shares)):
+    for tally in run_tasks(task, shares, store=store, client=client, title=name, progress=progress):
         total.add(tally)
     return total
 
@@ -59,7 +63,8 @@ class Reader:
 
     def __init__(self, field: StoredField, sizes: Mapping[str, int]) -> None:
         self.field, self.sizes = field, sizes
-        per, declared = field.stage.stage.per, field.layout.field
+        per, declared = field.stage.per, field.declared
+        self._record_places = [field.dims.index(dim) for dim in per[:1]]
         ordered = [dim for dim in field.dims if dim not in per or is_named(dim, "step", "chunk", "block")]
         self.profiled = {dim: sizes[dim] for dim in ordered if 1 < sizes[dim] <= MAX_PROFILED_LABELS}
         channel = channel_axis(declared) if is_float(field.dtype) else None
@@ -98,10 +103,10 @@ class Reader:
 
     def _extents(self, index: Index) -> Array:
         """int64 [*dims, 1 + tensor axis]: 1 and each cell's shape, or -1 throughout for an absent cell."""
-        view, declared = self.field.at_positions([index[dim] for dim in self.field.dims]), self.field.layout
+        view, declared = view_at(self.field, [index[dim] for dim in self.field.dims]), self.field.declared
         extents = np.tile(np.array([1, *declared.sizes]), (*view.kept, 1))
         if declared.ragged:
-            extents[..., [1 + place for place, *_ in declared.ragged]] = view.lengths()
+            extents[..., [1 + place for place in declared.ragged_places]] = view.lengths()
         extents[~view.present()] = -1
         return extents
 
@@ -127,7 +132,7 @@ class Reader:
             yield dict(zip(sizes, parts, strict=True))
 
     def _read(self, index: Index, box: Mapping[str, slice]) -> Array:
-        view = self.field.at_positions([index[dim] for dim in self.field.dims], box)
+        view = view_at(self.field, [index[dim] for dim in self.field.dims], box)
         return read_padded(view, tuple(part.stop - part.start for part in box.values()), self.dtype)
 
     def _dot(self, first: Array, second: Array) -> Array:
@@ -147,7 +152,7 @@ class Reader:
 
     def _sketch(self, values: Array, channels: slice) -> Array:
         """[record, SKETCH]: a random projection keeps distances, in far less room than a vector for each."""
-        kept = [*self.field.layout.per_axes[:1], self.channel_place]
+        kept = [*self._record_places, self.channel_place]
         sums = np.atleast_2d(np.einsum(values, list(range(values.ndim)), kept, dtype=np.float64))
         return np.asarray(np.einsum("ij,jk->ik", sums, _projection(self.sizes[str(self.channel)])[channels]))
 
@@ -172,7 +177,7 @@ class Reader:
             tally.neighbours[dim].add(found, list(block.index[dim]))
 
     def _add_cells(self, tally: Tally, block: Block, cells: Sums) -> None:
-        tally.records.append((block.records, cells.along(next(iter(self.field.layout.per_axes), None))))
+        tally.records.append((block.records, cells.along(next(iter(self._record_places), None))))
         for dim, sums in tally.by_label.items():
             sums.add(cells.along(self.field.dims.index(dim)), list(block.index[dim]))
 

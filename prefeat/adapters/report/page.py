@@ -19,15 +19,14 @@ from prefeat.adapters.report import figures, findings, pca, sample
 from prefeat.adapters.report.grid import Grid, channel_axis, possible_grids, stated_grid
 from prefeat.adapters.report.measure import measure
 from prefeat.adapters.report.tally import Likeness, Tally
-from prefeat.store.dtypes import ENCODED, Array, is_float
-from prefeat.store.errors import LabelError, UsageError
-from prefeat.store.labels import Key, describe
-from prefeat.store.ledger import Status
-from prefeat.store.schema import check_count
-from prefeat.store.storage import storage_errors
-from prefeat.store.store import Store
-from prefeat.store.summary import format_bytes
-from prefeat.store.views import StoredField
+from prefeat.common.arguments import check_count
+from prefeat.common.arrays import Array, is_float
+from prefeat.common.errors import LabelError, UsageError
+from prefeat.common.files import storage_errors
+from prefeat.common.progress import format_bytes
+from prefeat.common.results import JsonResult
+from prefeat.store import Store, StoredField, refuse_inside, stored_stage
+from prefeat.store.schema import ENCODED, Key, Status, describe
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -47,26 +46,34 @@ def write_report(
     seed: int = 0,
     grids: Mapping[str, Sequence[int]] | None = None,
     client: Client | str | None = None,
-) -> Json:
-    """Write the page, and return its main figures as JSON.
+    progress: bool = True,
+) -> JsonResult:
+    """Write one HTML page about a store's values, and return its main figures.
 
-    `records` is the size of each stage's random sample, or "all". The default is 256, or fewer if those hold
-    over 1 GiB. `grids` gives a field's patches as (height, width) or (frames, height, width).
-    `client` is a dask.distributed client or a scheduler's address; without one, threads here do the work.
+    Args:
+        store: From `open`.
+        path: The page to write.
+        records: The size of each stage's random sample, or "all". The default is 256, or fewer if those
+            hold over 1 GiB.
+        seed: Of the sample.
+        grids: A field's patches as (height, width) or (frames, height, width), by its name.
+        client: A Dask client or a scheduler's address. Without one, threads are used.
+        progress: Show progress bars.
+
+    Example:
+        pf.write_report(store, "report.html")
     """
     path = Path(path).expanduser()
     _check_output(store, path)
     if records not in (None, "all"):
         records = check_count(records, "records")
     seed = check_count(seed, "seed", low=0, high=1 << 64)
-    stated = {
-        name: stated_grid(name, store[name].layout.field, shape) for name, shape in (grids or {}).items()
-    }
+    stated = {name: stated_grid(name, store[name].declared, shape) for name, shape in (grids or {}).items()}
     info = store.info()
     # Sums of huge values may overflow, and are then shown as unknown.
     with nullcontext() if client is None else _connected(client) as cluster, np.errstate(all="ignore"):
         stages = {
-            name: StageSection(store, name, about, records, seed).compose(stated, cluster)
+            name: StageSection(store, name, about, records, seed, progress).compose(stated, cluster)
             for name, about in info["stages"].items()
         }
     # A page is passed around, and the rest of a path or URL is nobody else's business.
@@ -74,11 +81,16 @@ def write_report(
     page = _template().render(title=title, info=info, stages=stages, seed=seed, now=datetime.now(UTC))
     with storage_errors(f"write {path}"):
         path.write_text(page, "utf-8", "backslashreplace")
-    return {"report": str(path), "seed": seed, "stages": {n: _summary(s) for n, s in stages.items()}}
+    lines = [
+        f"stage {name}: read {stage['sampled']:,} of {stage['records']['done']:,} done records"
+        for name, stage in stages.items()
+    ]
+    figures = {"report": str(path), "seed": seed, "stages": {n: _summary(s) for n, s in stages.items()}}
+    return JsonResult(figures, "\n".join([*lines, f"wrote {path}"]))
 
 
 def _connected(client: Client | str) -> Any:
-    from prefeat.processing.cluster import connected
+    from prefeat.processing.cluster.clients import connected
 
     return connected(client)
 
@@ -87,7 +99,7 @@ def _check_output(store: Store, path: Path) -> None:
     """Before the work, not after it."""
     if path.is_dir() or not path.parent.is_dir():
         raise UsageError(f"cannot write the report to {path}: give a file in a folder that exists")
-    store.catalog.storage.refuse_inside(path)
+    refuse_inside(store, path)
 
 
 def _template() -> jinja2.Template:
@@ -134,8 +146,11 @@ def _summary(stage: Json) -> Json:
 class StageSection:
     """What the page says of one stage."""
 
-    def __init__(self, store: Store, name: str, about: Json, records: sample.Records, seed: int) -> None:
-        self.store, self.stored, self.about, self.seed = store, store.stored_stage(name), about, seed
+    def __init__(
+        self, store: Store, name: str, about: Json, records: sample.Records, seed: int, progress: bool
+    ) -> None:
+        self.progress = progress
+        self.store, self.stored, self.about, self.seed = store, stored_stage(store, name), about, seed
         self.status = store.status(name)
         self.keys = self._positions(sample.choose(self.status, about["raw_bytes"], records, seed))
         self.lengths = stage_lengths(store, name, self.status)
@@ -147,7 +162,7 @@ class StageSection:
     def compose(self, grids: Mapping[str, Grid], client: Client | None) -> Json:
         counts = {status.name.lower(): int((self.status == status).sum()) for status in Status}
         fields = [self.store[name] for name in self.stored.stage.fields]
-        numeric = [field for field in fields if field.layout.field.dtype not in ENCODED and len(self.keys)]
+        numeric = [field for field in fields if field.declared.dtype not in ENCODED and len(self.keys)]
         return {
             "about": self.about,
             "records": {"total": self.status.size, **counts},
@@ -177,8 +192,10 @@ class StageSection:
 
     def _field(self, field: StoredField, grid: Grid | None, client: Client | None) -> Json:
         sizes = dict(zip((*field.dims, *field.axes), field.shape, strict=True))
-        sizes |= {axis: int(self.lengths[axis].max()) for axis in field.layout.field.ragged}
-        tally = measure(self.store, field.name, sizes, self.keys, seed=self.seed, client=client)
+        sizes |= {axis: int(self.lengths[axis].max()) for axis in field.declared.ragged}
+        tally = measure(
+            self.store, field.name, sizes, self.keys, seed=self.seed, client=client, progress=self.progress
+        )
         records = tally.by_record(len(self.keys))
         odd_count, odd = findings.odd_records(
             records, tally.distances(records), by_size=is_float(field.dtype)
@@ -190,7 +207,7 @@ class StageSection:
                 dim: _likeness(sums) for dim, sums in tally.neighbours.items() if sums.pairs.any()
             },
             "unrelated": _likeness(tally.unrelated) if tally.unrelated.pairs.any() else None,
-            "channel_axis": channel_axis(field.layout.field) if tally.channels.count.any() else None,
+            "channel_axis": channel_axis(field.declared) if tally.channels.count.any() else None,
             "outsized_channels": [outlier.place for outlier in outsized],
             "channels": outsized[: findings.MAX_ROWS],
             "odd_count": odd_count,
@@ -220,7 +237,7 @@ class StageSection:
     ) -> Iterator[tuple[str, str]]:
         yield "Values", figures.distribution(tally.values, whole=not is_float(field.dtype))
         if tally.channels.count.any():
-            axis, places = str(channel_axis(field.layout.field)), [outlier.place for outlier in outsized]
+            axis, places = str(channel_axis(field.declared)), [outlier.place for outlier in outsized]
             yield "Channels", figures.channels(axis, tally.channels, places[: findings.MAX_ROWS])
         for dim, sums in tally.by_label.items():
             yield f"Norm by {dim}", figures.norms(dim, self.labels[dim][: len(sums.count)], sums)
@@ -230,7 +247,7 @@ class StageSection:
                 yield f"Similarity along {dim}", figures.likeness(dim, labels, pairs, tally.unrelated)
 
     def _sheet(self, field: StoredField, stated: Grid | None) -> Json | None:
-        grids = [stated] if stated else possible_grids(field.layout.field, self.stored.stage)
+        grids = [stated] if stated else possible_grids(field.declared, self.stored.stage)
         if not grids or not (sheet := pca.draw(field, grids, self.keys, self.labels)):
             return None
         return {

@@ -9,9 +9,9 @@ from math import prod
 import numpy as np
 
 from prefeat.adapters.report.grid import Grid, channel_axis, fit, is_named, picture_axes, token_axis, unit
-from prefeat.store.dtypes import Array
-from prefeat.store.labels import Label
-from prefeat.store.views import StoredField
+from prefeat.common.arrays import Array
+from prefeat.store import StoredField, view_at
+from prefeat.store.schema import Label
 
 MAX_PICTURE_ITEMS = 1 << 22
 MIN_FIT = 0.02
@@ -35,7 +35,7 @@ def draw(
     field: StoredField, grids: Sequence[Grid], keys: Array, labels: Mapping[str, Sequence[Label]]
 ) -> Sheet | None:
     """Some records of `keys` in columns and some blocks in rows, or None if no grid fits the values."""
-    inner = field.layout.inner
+    inner = field.inner_dims
     last = {dim: len(labels[dim]) - 1 for dim in inner}
     varied = max(
         inner, key=lambda dim: (is_named(dim, "block", "layer"), is_named(dim, "step")), default=None
@@ -44,7 +44,9 @@ def draw(
     tried = [key | place for key in _records(field, keys, _RECORDS_TRIED) for place in places]
     if (grid := _best(field, grids, tried)) is None:
         return None
-    count = grid.frames * prod(field.layout.sizes[list(field.axes).index(a)] for a in _frame_axes(field)[:1])
+    count = grid.frames * prod(
+        field.declared.sizes[list(field.axes).index(a)] for a in _frame_axes(field)[:1]
+    )
     frames = _spaced(count, _FRAMES)
     records = _records(field, keys, _COLUMNS // len(frames))
     rows = {
@@ -59,7 +61,7 @@ def draw(
 
 def _records(field: StoredField, keys: Array, most: int) -> list[dict[str, int]]:
     chosen = keys[_spaced(len(keys), most)].tolist()
-    return [dict(zip(field.stage.stage.per, key, strict=True)) for key in chosen]
+    return [dict(zip(field.stage.per, key, strict=True)) for key in chosen]
 
 
 def _spaced(count: int, most: int) -> list[int]:
@@ -68,7 +70,7 @@ def _spaced(count: int, most: int) -> list[int]:
 
 def _frame_axes(field: StoredField) -> list[str]:
     """The axes that are neither space nor channels. Pictures vary along the first."""
-    declared = field.layout.field
+    declared = field.declared
     used = {*(picture_axes(declared) or ()), token_axis(declared), channel_axis(declared)}
     return sorted(
         (axis for axis in field.axes if axis not in used), key=lambda axis: not is_named(axis, "frame")
@@ -90,7 +92,7 @@ def _best(field: StoredField, grids: Sequence[Grid], cells: Sequence[Mapping[str
 
 def _patches(field: StoredField, grid: Grid, cell: Mapping[str, int], frame: int) -> Array | None:
     """float32 [height, width, channel] of one frame, with every n-th channel if all would be too many."""
-    declared, area = field.layout.field, grid.height * grid.width
+    declared, area = field.declared, grid.height * grid.width
     sizes, channel = dict(zip(field.axes, declared.sizes, strict=True)), str(channel_axis(declared))
     outer, inner = divmod(frame, grid.frames)
     slices = {
@@ -102,7 +104,7 @@ def _patches(field: StoredField, grid: Grid, cell: Mapping[str, int], frame: int
     )
     if token := token_axis(declared):
         slices[token] = slice(grid.leading + inner * area, grid.leading + (inner + 1) * area)
-    view = field.at_positions([cell[dim] for dim in field.dims], slices)
+    view = view_at(field, [cell[dim] for dim in field.dims], slices)
     if not view.present():
         return None
     order = [list(sizes).index(axis) for axis in (*(picture_axes(declared) or [str(token)]), channel)]

@@ -10,9 +10,9 @@ from typing import Literal
 import numpy as np
 
 from prefeat.adapters.blocks import block_shape
-from prefeat.store.dtypes import Array
-from prefeat.store.ledger import Status
-from prefeat.store.views import StoredField
+from prefeat.common.arrays import Array
+from prefeat.store import StoredField
+from prefeat.store.schema import Status
 
 DEFAULT_RECORDS = 256
 DEFAULT_BYTES = 1 << 30
@@ -53,16 +53,16 @@ class Block:
 
 def blocks(field: StoredField, sizes: Mapping[str, int], keys: Array, seed: int) -> Iterator[Block]:
     """Blocks that hold each of the field's cells once, for the records at `keys`, [record, per dimension]."""
-    per, rng = field.stage.stage.per, np.random.default_rng(seed)
+    per, rng = field.stage.per, np.random.default_rng(seed)
     shape = block_shape(field, {**sizes, **dict.fromkeys(per[1:], 1)}, BLOCK_ITEMS)
-    inner = [[range(sizes[dim])[part] for part in cuts(sizes[dim], shape[dim])] for dim in field.layout.inner]
+    inner = [[range(sizes[dim])[part] for part in cuts(sizes[dim], shape[dim])] for dim in field.inner_dims]
     for group in _groups(keys):
         ring = rng.permutation(len(group))
         partners = group[np.roll(ring, 1)[np.argsort(ring)]]
         for run in cuts(len(group), shape[per[0]] if per else 1):
             own, other = _index(per, keys[group[run]]), _index(per, keys[partners[run]])
             for parts in itertools.product(*inner):
-                rest = dict(zip(field.layout.inner, parts, strict=True))
+                rest = dict(zip(field.inner_dims, parts, strict=True))
                 yield Block(own | rest, group[run], other | rest)
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from prefeat.store.dtypes import Array
+from prefeat.common.arrays import Array
 
 BINS = 1 << 16
 SKETCH = 24

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from prefeat.store.errors import UsageError
+from prefeat.common.errors import UsageError
 from prefeat.store.schema import Ragged
 
 LATENT = ("frame", "channel", "row", "column")

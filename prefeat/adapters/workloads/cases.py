@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypedDict
 
-from prefeat.processing.tables import Table, is_unicode, loose, read_path, read_python
-from prefeat.store.errors import InputError
-from prefeat.store.schema import check_count
+from prefeat.common.arguments import check_count
+from prefeat.common.errors import InputError
+from prefeat.processing.inputs.tables import RawTable, is_unicode, loose, read_path, read_python
 
 
 class Case(TypedDict):
@@ -33,14 +33,14 @@ def read_cases(source: Any, *, max_cases: int | None = None) -> list[Case]:
     return list(_cases(table))[: None if max_cases is None else check_count(max_cases, "max_cases")]
 
 
-def _column(table: Table, name: str, default: Any = None) -> Any:
+def _column(table: RawTable, name: str, default: Any = None) -> Any:
     found = [column for column in table.columns if loose(column) == loose(name)]
     if len(found) > 1 or (not found and default is None):
         raise InputError(f"{table.name}: expected one column {name!r}, found {list(table.columns)}.")
     return table.columns[found[0]] if found else default
 
 
-def _cases(table: Table) -> Iterator[Case]:
+def _cases(table: RawTable) -> Iterator[Case]:
     ids, seeds = _column(table, "case_id", range(len(table))), _column(table, "seed", [0] * len(table))
     seen: dict[int, int] = {}
     for row, prompt in enumerate(_column(table, "prompt")):
@@ -52,7 +52,7 @@ def _cases(table: Table) -> Iterator[Case]:
         yield {"case_id": case_id, "prompt": prompt, "seed": seed}
 
 
-def _integer(table: Table, row: int, name: str, value: Any) -> int:
+def _integer(table: RawTable, row: int, name: str, value: Any) -> int:
     if table.header_line and re.fullmatch(r"\s*-?[0-9]{1,20}\s*", str(value)):  # a CSV's cells are all text
         return int(value)
     if type(value) is not int:
@@ -64,5 +64,5 @@ def _show(value: Any) -> str:
     return "null, or no such key" if value is None else f"{value!r:.60}"
 
 
-def _fault(table: Table, row: int, problem: str) -> InputError:
+def _fault(table: RawTable, row: int, problem: str) -> InputError:
     return InputError(f"{table.name}, {table.place(row)}: {problem}. Fix or remove it.")

@@ -10,15 +10,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from prefeat.adapters.buffers import Allocate
-from prefeat.adapters.collate import Sample, check_not_empty
-from prefeat.adapters.dataset import Dataset
-from prefeat.adapters.transfer import Device, to_device
-from prefeat.store.dtypes import Array, from_torch
-from prefeat.store.errors import UsageError
-from prefeat.store.labels import Label
-from prefeat.store.ledger import Status
-from prefeat.store.store import Store
+from prefeat.adapters.torch.buffers import Allocate
+from prefeat.adapters.torch.collate import Sample, check_not_empty
+from prefeat.adapters.torch.dataset import Dataset
+from prefeat.adapters.torch.transfer import Device, to_device
+from prefeat.common.arrays import Array, from_torch
+from prefeat.common.errors import UsageError
+from prefeat.store import Store
+from prefeat.store.schema import Label, Status
 
 Example = Mapping[str, Any]
 

@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 
 from prefeat.adapters.workloads.axes import FEATS, named
-from prefeat.store.errors import RefusedError
-from prefeat.store.labels import describe
-from prefeat.store.record import Record
-from prefeat.store.schema import Field, Ragged, Stage, plain_json
+from prefeat.common.errors import RefusedError
+from prefeat.store import Record
+from prefeat.store.schema import Field, Ragged, Stage, describe, plain_json
 
 _LARGEST = float(np.finfo(np.float32).max)
 _EXAMPLE_KEYS = ("id", "source", "n_prompt", "n_canvas", "decisions")

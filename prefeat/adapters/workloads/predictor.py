@@ -9,15 +9,13 @@ from typing import Any
 
 import torch
 
-from prefeat.adapters.buffers import Allocate
-from prefeat.adapters.collate import Batch, Sample, columns
-from prefeat.adapters.dataset import Dataset, is_batch
+from prefeat.adapters.torch.buffers import Allocate
+from prefeat.adapters.torch.collate import Batch, Sample, columns
+from prefeat.adapters.torch.dataset import Dataset, is_batch
 from prefeat.adapters.workloads.axes import CROSS, HIDDEN, LATENT, PREFEATURE, named
-from prefeat.store.errors import LabelError, UsageError
-from prefeat.store.keys import Keys
-from prefeat.store.labels import Label, as_label
-from prefeat.store.schema import Field, Stage
-from prefeat.store.store import Store
+from prefeat.common.errors import LabelError, UsageError
+from prefeat.store import Keys, Store
+from prefeat.store.schema import Field, Label, Stage, as_label
 
 
 def predictor_stage(
@@ -151,7 +149,7 @@ class PredictorSamples(Dataset):
 
 def _later(store: Store, dimension: str) -> range:
     """All chunks or steps but the first, which has none before it."""
-    labels = list(store.catalog.dimension(dimension).labels)
+    labels = list(store.keys(**{dimension: ...}).labels[dimension])
     if len(labels) < 2 or labels != list(range(len(labels))):
         raise UsageError(
             f"predictor samples need the {dimension}s 0, 1, ..., and the store has {labels[:10]}"

@@ -9,12 +9,11 @@ from typing import Any
 import numpy as np
 
 from prefeat.adapters.workloads.axes import CONTEXT, TEXT, named, numbered
-from prefeat.store.dtypes import from_torch
-from prefeat.store.errors import RefusedError, UsageError
-from prefeat.store.labels import Label, describe
-from prefeat.store.record import Record
-from prefeat.store.schema import Field, Ragged, Stage, check_count
-from prefeat.store.store import Store
+from prefeat.common.arguments import check_count
+from prefeat.common.arrays import from_torch
+from prefeat.common.errors import RefusedError, UsageError
+from prefeat.store import Record, Store, stored_stage
+from prefeat.store.schema import Field, Label, Ragged, Stage, describe
 
 ROLLOUT = ("case", "action")
 TEXT_FIELDS = ("k_txt", "v_txt", "text_valid_mask")
@@ -148,6 +147,6 @@ def rollout_sample(
     `block`, all blocks are read.
     """
     if fields is None:
-        fields = [*TEXT_FIELDS, *(x for x in store.catalog.stage("rollout").stage.fields if x != "preview")]
+        fields = [*TEXT_FIELDS, *(x for x in stored_stage(store, "rollout").stage.fields if x != "preview")]
     labels, chosen = key | {"block": block}, [store[name] for name in fields]
     return {x.name: x.at(**{dim: labels.get(dim, ...) for dim in x.dims}) for x in chosen} | key

@@ -7,18 +7,16 @@ import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from prefeat.adapters.collate import Batch, Sample
-from prefeat.adapters.dataset import Dataset, is_batch
-from prefeat.adapters.loader import Loader
-from prefeat.adapters.sampler import Sampler
-from prefeat.adapters.transfer import Device
+from prefeat.adapters.torch.collate import Batch, Sample
+from prefeat.adapters.torch.dataset import Dataset, is_batch
+from prefeat.adapters.torch.loader import Loader
+from prefeat.adapters.torch.sampler import Sampler
+from prefeat.adapters.torch.transfer import Device
 from prefeat.adapters.workloads.axes import HIDDEN, LATENT, named
 from prefeat.adapters.workloads.cases import Case, read_cases
-from prefeat.store.errors import RefusedError, StaleError
-from prefeat.store.labels import Label, describe, describe_some
-from prefeat.store.record import Record
-from prefeat.store.schema import Field, Stage
-from prefeat.store.store import Store
+from prefeat.common.errors import RefusedError, StaleError
+from prefeat.store import Record, Store
+from prefeat.store.schema import Field, Label, Stage, describe, describe_some
 
 _TARGETS = ("hidden", "flow", "timestep")
 _CASES_PER_READ = 1024

@@ -12,8 +12,8 @@ from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
 from torch import nn
 
+from prefeat.common.errors import UsageError
 from prefeat.processing.models.checkpoint import Checkpoint
-from prefeat.store.errors import UsageError
 
 
 def read_config(checkpoint: Checkpoint) -> Any:
@@ -26,7 +26,7 @@ def read_config(checkpoint: Checkpoint) -> Any:
         )
     config = transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
     # A config may name kernels to download and run.
-    config._attn_implementation = config._experts_implementation = None
+    config._attn_implementation = config._experts_implementation = None  # noqa: SLF001
     return config
 
 

@@ -7,17 +7,18 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from prefeat.common.arguments import check_count
+from prefeat.common.errors import UsageError
 from prefeat.processing.models.checkpoint import Checkpoint
 from prefeat.processing.models.survey import outline
 from prefeat.processing.teacher import Teacher
-from prefeat.store.errors import UsageError
-from prefeat.store.schema import Field, Ragged, Stage, check_count, check_name
+from prefeat.store.schema import Field, Ragged, Stage, check_name
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from prefeat.processing.models.network import Network
-    from prefeat.store.record import Record
+    from prefeat.store import Record
 
 DEFAULT_STAGE = "features"
 _FLOATS = ("bfloat16", "float16", "float32")

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from prefeat.store.errors import ContractError, UsageError
-from prefeat.store.fingerprints import file_sha256
+from prefeat.common.errors import ContractError, UsageError
+from prefeat.common.fingerprints import file_sha256
 
 _SETTINGS_FILES = ("*.json", "*.model", "*.codes", "vocab.txt", "merges.txt")
 _WEIGHTS = "model.safetensors"

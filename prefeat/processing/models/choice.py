@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from prefeat.processing.inputs import load_rows
+from prefeat.common.errors import InputError, UsageError
+from prefeat.processing.inputs.rows import load_rows
 from prefeat.processing.models.base import ModelTeacher
 from prefeat.processing.models.checkpoint import Checkpoint
 from prefeat.processing.models.image import ImageTeacher
 from prefeat.processing.models.text import TextTeacher
 from prefeat.processing.models.video import VideoTeacher
-from prefeat.store.errors import InputError, UsageError
 
 _MEDIA: dict[str, type[ModelTeacher]] = {"video": VideoTeacher, "image": ImageTeacher}
 

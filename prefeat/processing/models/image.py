@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
+from prefeat.common.errors import InputError
 from prefeat.processing.models.base import DEFAULT_STAGE
 from prefeat.processing.models.vision import VisionTeacher, check_versions
 from prefeat.processing.teacher import Row
-from prefeat.store.errors import InputError
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -26,8 +26,18 @@ _DECODER = {"name": "pillow", "orientation": "exif", "background": "white"}
 class ImageTeacher(VisionTeacher):
     """Stores an image model's block outputs for each image, as `hidden` [token, width].
 
-    `model` is a hub name or a folder. `blocks` count from zero and default to the last. `tokens` keeps that
-    many, evenly spaced. `dtype` is what is stored and `precision` what the model computes in.
+    Args:
+        model: A hub name or a folder.
+        blocks: Those whose outputs are stored, counting from 0. By default it is the last.
+        tokens: Keep only that many, evenly spaced.
+        dtype: The type that is stored.
+        precision: The type that the model computes in.
+        stage: The name of the stage.
+        batch_size: The most records in one pass.
+        revision: A branch, tag or commit on the hub.
+
+    Example:
+        pf.ImageTeacher("facebook/dinov2-small", blocks=[3, 7])
     """
 
     suffixes = IMAGE_SUFFIXES

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from prefeat.common.errors import UsageError
 from prefeat.processing.models.architecture import find_blocks, find_tower, pretrained, skeleton
 from prefeat.processing.models.checkpoint import Checkpoint
-from prefeat.store.errors import UsageError
 
 
 class _Stop(Exception):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from prefeat.store.errors import InputError
+from prefeat.common.errors import InputError
 
 if TYPE_CHECKING:
     from torch import Tensor

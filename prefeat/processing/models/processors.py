@@ -10,9 +10,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from prefeat.common.errors import UsageError
 from prefeat.processing.models.checkpoint import Checkpoint
 from prefeat.processing.models.preprocessing import Preprocessing
-from prefeat.store.errors import UsageError
 
 _FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic", 4: "box", 5: "hamming"}
 _SQUARE = {"height": 224, "width": 224}

@@ -14,8 +14,8 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any
 
+from prefeat.common.fingerprints import cache_folder
 from prefeat.processing.models.checkpoint import Checkpoint
-from prefeat.store.fingerprints import cache_folder
 
 _REVISION = 2  # Raise it when an answer changes, so that those already kept are not used.
 _KINDS = {"input_ids": "language", "pixel_values": "image", "pixel_values_videos": "video"}

@@ -8,15 +8,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from prefeat.common.arguments import check_count
+from prefeat.common.errors import InputError, UsageError
 from prefeat.processing.models.base import DEFAULT_STAGE, ModelTeacher
 from prefeat.processing.models.tokens import Tokenizer, pin_tokenizer
 from prefeat.processing.teacher import Row
-from prefeat.store.errors import InputError, UsageError
-from prefeat.store.schema import Field, Ragged, check_count
+from prefeat.store.schema import Field, Ragged
 
 if TYPE_CHECKING:
     from prefeat.processing.models.network import Network
-    from prefeat.store.record import Record
+    from prefeat.store import Record
 
 # The token axis is declared at its maximum, and a very long one makes large tiles for short texts.
 _DEFAULT_MAX_TOKENS = 8192
@@ -25,10 +26,21 @@ _DEFAULT_MAX_TOKENS = 8192
 class TextTeacher(ModelTeacher):
     """Stores a language model's block outputs for each text, as `hidden` [token, width], with `token_ids`.
 
-    `model` is a hub name or a folder. `blocks` count from zero and default to the last. A text of more than
-    `max_tokens` is refused, or with `truncate` loses its end. `kv` adds those blocks' `keys` and `values`
-    [head, token, head_width]. `top_k` adds `top_logprobs` and `top_ids` [token, top], where row t predicts
-    token t + 1. `dtype` is what is stored and `precision` what the model computes in.
+    Args:
+        model: A hub name or a folder.
+        blocks: Those whose outputs are stored, counting from 0. By default it is the last.
+        max_tokens: A longer text is refused.
+        truncate: Cut off its end instead.
+        kv: Add those blocks' `keys` and `values` [head, token, head_width].
+        top_k: Add `top_logprobs` and `top_ids` [token, top], where row t predicts token t + 1.
+        dtype: The type that is stored.
+        precision: The type that the model computes in.
+        stage: The name of the stage.
+        batch_size: The most records in one pass.
+        revision: A branch, tag or commit on the hub.
+
+    Example:
+        pf.TextTeacher("HuggingFaceTB/SmolLM2-135M-Instruct", blocks=[15], top_k=32)
     """
 
     columns = ("text",)

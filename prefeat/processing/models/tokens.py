@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import threading
 
+from prefeat.common.errors import InputError, UsageError
 from prefeat.processing.models.checkpoint import Checkpoint
-from prefeat.store.errors import InputError, UsageError
 
 _SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 _VOCABULARIES = ("vocab.txt", "vocab.json", "merges.txt", "*.model", "*.codes")

@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from prefeat.common.arguments import check_count
+from prefeat.common.errors import InputError, UsageError
 from prefeat.processing.models.base import DEFAULT_STAGE
 from prefeat.processing.models.vision import VisionTeacher, check_versions
 from prefeat.processing.teacher import Row
@@ -23,8 +25,7 @@ from prefeat.processing.video import (
     window_indices,
     window_rule,
 )
-from prefeat.store.errors import InputError, UsageError
-from prefeat.store.schema import Stage, check_count
+from prefeat.store.schema import Stage
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -40,10 +41,26 @@ class VideoTeacher(VisionTeacher):
     An image model runs on each frame and gives [frame, token, width]. A video model runs on the whole window
     and gives [token, width]. Making the teacher does not import PyAV; its `stage` and `decode` do.
 
-    `model` is a hub name or a folder. `blocks` count from zero and default to the last. `frames` defaults to
-    a video model's own clip length, and else to 8; the other window options are those of `decode_window`.
-    `tokens` keeps that many, evenly spaced. `dtype` is what is stored and `precision` what the model computes
-    in. `decoder(path, frames)` replaces PyAV and returns a `Window`; `decoder_name` goes in the contract.
+    Args:
+        model: A hub name or a folder.
+        blocks: Those whose outputs are stored, counting from 0. By default it is the last.
+        frames: How many. By default it is a video model's own clip length, and else 8.
+        stride: As for `decode_window`.
+        spread: Likewise.
+        stream: Likewise.
+        rotate: Likewise.
+        strict: Likewise.
+        tokens: Keep only that many, evenly spaced.
+        decoder: `decoder(path, frames)` replaces PyAV, and returns a `Window`.
+        decoder_name: Its name in the contract.
+        dtype: The type that is stored.
+        precision: The type that the model computes in.
+        stage: The name of the stage.
+        batch_size: The most records in one pass.
+        revision: A branch, tag or commit on the hub.
+
+    Example:
+        pf.VideoTeacher("facebook/dinov2-small", blocks=[7], frames=8)
     """
 
     suffixes = tuple(sorted(VIDEO_SUFFIXES))

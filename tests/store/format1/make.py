@@ -8,6 +8,7 @@ import sys
 import numpy as np
 
 import prefeat as pf
+from prefeat.store.access import keep_table
 
 TEACHER = pf.Stage(
     "teacher",
@@ -52,7 +53,7 @@ def make(path):
     with store.writer(RAW) as writer, writer.record(case="fox", step=6) as record:
         record.put("score", [0.25, -np.inf, 3])
         record.put("notes", {"best": [1, None]})
-    store.keep_table("teacher", {"case": list(INPUTS), "prompt": list(INPUTS.values())})
+    keep_table(store, "teacher", {"case": list(INPUTS), "prompt": list(INPUTS.values())})
 
 
 if __name__ == "__main__":

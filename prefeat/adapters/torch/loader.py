@@ -1,0 +1,95 @@
+"""Batches read ahead in threads, and moved to the device before they are needed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from prefeat.adapters.torch.buffers import BufferPool
+from prefeat.adapters.torch.dataset import Dataset
+from prefeat.adapters.torch.sampler import FixedBatches, Sampler
+from prefeat.adapters.torch.transfer import Device, Transfer
+from prefeat.common.arguments import check_count
+from prefeat.common.arrays import ceil_div
+from prefeat.common.errors import UsageError
+from prefeat.common.threads import default_threads, map_ahead, own_pool
+
+
+class Loader:
+    """Iterates over the batches that `sampler` names, in its order. Each full pass is a new epoch.
+
+    A batch's memory is used again only when none of its tensors is held any more.
+
+    Args:
+        data: A `Dataset`.
+        sampler: A `Sampler`, or any sequence of index lists.
+        device: Where batches are moved, ahead of their use.
+        collate: Finishes each batch, in the loader's threads.
+        prefetch: How many batches are read ahead.
+        threads: How many threads read them. By default it is this rank's share of the CPUs.
+
+    Example:
+        for batch in pf.Loader(data, pf.Sampler(data, batch_size=8), device="cuda"):
+            loss = student(batch["x"])
+    """
+
+    def __init__(
+        self,
+        data: Dataset,
+        sampler: Iterable[Sequence[Any]],
+        *,
+        device: Device | None = None,
+        collate: Callable[[Any], Any] | None = None,
+        prefetch: int | None = None,
+        threads: int | None = None,
+    ) -> None:
+        if not isinstance(data, Dataset):
+            raise UsageError(f"a Loader reads a prefeat Dataset, not a {type(data).__name__}")
+        if isinstance(sampler, Sampler) and len(sampler.data) != len(data):
+            raise UsageError(
+                f"the Dataset has {len(data):,} samples, and the Sampler was made for another, of "
+                f"{len(sampler.data):,}. Make the Sampler from this Dataset"
+            )
+        if isinstance(sampler, int):
+            raise UsageError(f"a Loader takes a sampler, such as `Sampler(data, batch_size={sampler})`")
+        self.data, self.collate = data, collate
+        self.sampler = sampler if isinstance(sampler, Sampler) else FixedBatches(data, sampler)
+        self.threads = default_threads() if threads is None else check_count(threads, "threads")
+        ahead = 2 if data.store.is_local else 8
+        self.prefetch = ahead if prefetch is None else check_count(prefetch, "prefetch")
+        self._transfer = Transfer(device)
+        self._buffers = BufferPool()
+
+    def __len__(self) -> int:
+        return len(self.sampler)
+
+    @property
+    def epoch(self) -> int:
+        return self.sampler.epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the next pass's epoch. A position that was loaded for that same epoch is kept."""
+        self.sampler.set_epoch(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch that was handed out, as JSON. It is the same on every rank."""
+        return self.sampler.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next pass begin at the first batch that had not been handed out."""
+        self.sampler.load_state_dict(state)
+
+    def _read(self, indices: Sequence[Any]) -> Callable[[], Any]:
+        allocate = self._transfer.allocate or self._buffers.for_batch()
+        batch = self.data.batch(indices, allocate=allocate, threads=ceil_div(self.threads, self.prefetch))
+        return self._transfer.start(self.collate(batch) if self.collate else batch)
+
+    def __iter__(self) -> Iterator[Any]:
+        batches, advance = self.sampler.begin()
+
+        def hand_out(finish: Callable[[], Any]) -> Any:
+            advance()
+            return finish()
+
+        with own_pool("load", self.prefetch, wait=False) as pool:
+            yield from map(hand_out, map_ahead(pool, self._read, batches, self.prefetch))

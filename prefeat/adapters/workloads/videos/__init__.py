@@ -1,0 +1,1 @@
+"""Captioned videos with a read-through cache of a teacher's features."""

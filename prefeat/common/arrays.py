@@ -1,0 +1,109 @@
+"""Shapes, NumPy and torch arrays, and the checks that keep their values exact."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache
+from math import prod
+from typing import TYPE_CHECKING, Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from prefeat.common.errors import RefusedError
+
+if TYPE_CHECKING:
+    import torch
+
+Array = NDArray[Any]
+Shape = tuple[int, ...]
+
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+
+
+def is_float(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind == "f" or dtype == BFLOAT16
+
+
+def as_bytes(array: Array) -> Array:
+    """A flat uint8 view of a C-contiguous array."""
+    return array.reshape(-1).view(np.uint8)
+
+
+def to_torch(array: Array) -> torch.Tensor:
+    """A tensor that shares the array's memory."""
+    import torch
+
+    if array.dtype == BFLOAT16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def from_torch(tensor: torch.Tensor) -> Array:
+    """An array of the tensor's values, which shares its memory if it is on the CPU."""
+    import torch
+
+    if tensor.dtype == torch.bfloat16:
+        return np.asarray(tensor.detach().resolve_neg().view(torch.int16).numpy(force=True).view(BFLOAT16))
+    return tensor.numpy(force=True)
+
+
+@cache
+def _infinity_bits(dtype: np.dtype[Any]) -> tuple[np.dtype[Any], int, np.dtype[Any], int]:
+    signed, unsigned = np.dtype(f"i{dtype.itemsize}"), np.dtype(f"u{dtype.itemsize}")
+    infinities = np.array([np.inf, -np.inf], dtype)
+    return signed, int(infinities.view(signed)[0]), unsigned, int(infinities.view(unsigned)[1])
+
+
+def all_finite(array: Array) -> bool:
+    """Two integer maxima find NaN and Inf, many times faster than `isfinite` does on half precision."""
+    if not array.size or not is_float(array.dtype):
+        return True
+    signed, positive, unsigned, negative = _infinity_bits(array.dtype)
+    return bool(array.view(signed).max() < positive and array.view(unsigned).max() < negative)
+
+
+def check_finite(array: Array) -> None:
+    if not all_finite(array):
+        raise RefusedError("it holds NaN or Inf; if that is meant, declare the field with finite=False")
+
+
+def cast(array: Array, dtype: np.dtype[Any], *, rounding: bool) -> Array:
+    """A copy in another type. Refuses overflow, and any other change unless `rounding` a float."""
+    with np.errstate(all="ignore"):
+        result = array.astype(dtype, order="C")
+        if not all_finite(result):
+            _refuse_any(array, np.isinf(result) & ~np.isinf(array), f"overflows {dtype}")
+        if is_float(dtype) and rounding:
+            return result
+        if not is_float(dtype):
+            _check_range(array, dtype)
+        changed = (result.astype(array.dtype) != array) & (array == array)
+        if array.dtype.kind in "iu" and is_float(dtype):  # some processors saturate on the way back
+            changed |= result.astype(np.float64) >= float(np.iinfo(array.dtype).max + 1)
+    advice = "; if rounding is meant, declare the field with round=True" if is_float(dtype) else ""
+    _refuse_any(array, changed, f"is not exact in {dtype}{advice}")
+    return result
+
+
+def _check_range(array: Array, dtype: np.dtype[Any]) -> None:
+    """A wrapped integer can survive the cast back, so the range is checked on Python numbers."""
+    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    for value in (array.min().item(), array.max().item()):
+        if not low <= value <= high:
+            raise RefusedError(f"the value {value} is outside the range of {dtype}")
+
+
+def _refuse_any(array: Array, wrong: Array, why: str) -> None:
+    if wrong.any():
+        raise RefusedError(f"the value {array[wrong].flat[0]} {why}")
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def strides(shape: Sequence[int]) -> Shape:
+    """Row-major strides, in items."""
+    return tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))

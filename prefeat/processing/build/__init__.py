@@ -1,0 +1,1 @@
+"""Running a teacher over its inputs, in this process or on a Dask cluster."""

@@ -1,0 +1,185 @@
+"""What a build has to do: the records that its inputs name, and which of them are left or stale."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from prefeat.common.arguments import check_count
+from prefeat.common.arrays import Array
+from prefeat.common.errors import UsageError
+from prefeat.common.fingerprints import UNBOUND, fingerprint
+from prefeat.common.threads import default_threads
+from prefeat.processing.inputs.rows import Rows, load_rows
+from prefeat.processing.teacher import Row, Teacher
+from prefeat.store import (
+    Location,
+    Store,
+    StoredStage,
+    create,
+    find_labels,
+    find_stale,
+    find_store,
+    keep_table,
+    local_folder,
+    stored_stage,
+)
+from prefeat.store.schema import Key, Label, Stage, Status, check_labels, check_same_stage
+
+
+class Item(NamedTuple):
+    """One record to make."""
+
+    positions: tuple[int, ...]
+    row: Row
+    replace: bool = False
+
+
+def row_fingerprint(row: Row, columns: Sequence[str]) -> bytes:
+    return fingerprint({name: row[name] for name in columns}) if columns else UNBOUND
+
+
+def require_folder(target: Store | Location) -> None:
+    """Before any request is made, or input read."""
+    if local_folder(target.location if isinstance(target, Store) else target) is None:
+        raise UsageError("a build needs a file system: build the store in a folder, then use `prefeat copy`")
+
+
+class BuildPlan:
+    """Records are numbered row by row, and within a row by the `per` dimensions that the inputs lack.
+
+    Nothing is written until `declare` is called.
+    """
+
+    def __init__(self, target: Store | Location, teacher: Teacher, inputs: Any) -> None:
+        if not isinstance(teacher, Teacher) or not isinstance(getattr(teacher, "stage", None), Stage):
+            raise UsageError(
+                f"a teacher is an instance of a prefeat.Teacher that has a `stage`, not {teacher!r}"
+            )
+        check_count(teacher.batch_size, "the teacher's batch_size")
+        self.teacher, self.stage = teacher, teacher.stage
+        self.store = find_store(target)
+        """None until there is one."""
+        self.location = self.store.location if self.store else str(target)
+        self._dimensions = self.store.dimensions if self.store else {}
+        if self.stored:
+            check_same_stage(self.stored.stage, self.stage)
+        self.rows = self._load(inputs)
+        self.given = {name: check_labels(name, labels) for name, labels in teacher.dimensions.items()}
+        self.columns = (
+            {dim: self._as_stored(dim, v) for dim, v in self.rows.keys.items()} if self.rows else {}
+        )
+        self.crossed = {dim: self._known(dim) for dim in self.stage.per if dim not in self.columns}
+        self._combinations = list(itertools.product(*self.crossed.values()))
+        self.count = (len(self.rows) if self.rows else 1) * len(self._combinations)
+        self.positions = self._locate()
+
+    @property
+    def stored(self) -> StoredStage | None:
+        """None until the store has the stage."""
+        if self.store is None or self.stage.name not in self.store.stages:
+            return None
+        return stored_stage(self.store, self.stage.name)
+
+    def _load(self, inputs: Any) -> Rows | None:
+        teacher = self.teacher
+        if inputs is None and teacher.columns:
+            raise UsageError(f"the teacher reads the columns {list(teacher.columns)}, so it needs inputs")
+        if inputs is None:
+            return None
+        per, suffixes = self.stage.per, teacher.suffixes
+        return load_rows(inputs, per=per, columns=teacher.columns, files=teacher.files, suffixes=suffixes)
+
+    def _known(self, dim: str) -> Sequence[Label]:
+        if dim not in self.given and dim not in self._dimensions:
+            raise UsageError(f"nothing gives the labels of {dim!r}: list them in the teacher's `dimensions`")
+        return self.given[dim] if dim in self.given else self._dimensions[dim]
+
+    def _as_stored(self, dim: str, labels: list[Any]) -> list[Any]:
+        """A CSV spells as "7" what a JSONL or the store has as 7."""
+        known = self._known(dim) if dim in self.given or dim in self._dimensions else ()
+        if not known or type(known[0]) is type(labels[0]):
+            return labels
+        if isinstance(known[0], str):
+            return list(map(str, labels))
+        for label in labels:
+            if not (label.removeprefix("-").isdecimal() and str(int(label)) == label):
+                raise UsageError(
+                    f"the labels of {dim!r} are ints such as {known[0]}, and the inputs have {label!r}"
+                )
+        return list(map(int, labels))
+
+    def labels(self, dim: str) -> Sequence[Label]:
+        """The labels of a dimension that this build uses."""
+        return list(dict.fromkeys(self.columns[dim])) if dim in self.columns else self._known(dim)
+
+    def _locate(self) -> Array:
+        """int64 [record, per dimension], with -1 for a label that the store lacks."""
+        grid = np.zeros(
+            (len(self.rows) if self.rows else 1, len(self._combinations), len(self.stage.per)), np.int64
+        )
+        crossed = dict(zip(self.crossed, zip(*self._combinations, strict=True), strict=False))
+        for place, dim in enumerate(self.stage.per):
+            labels = (self.columns | crossed).get(dim, ())
+            positions = find_labels(self.store, dim, labels) if self.store else np.full(len(labels), -1)
+            grid[..., place] = positions[:, None] if dim in self.columns else positions
+        return grid.reshape(self.count, len(self.stage.per))
+
+    def declare(self) -> Store:
+        """Create the store or add to it, so that it has the stage and a place for every record."""
+        new: dict[str, Sequence[Label]] = {dim: [] for dim in self.columns if dim not in self._dimensions}
+        store = create(self.location, new | self.given)
+        store = self.store = self.store or store
+        for dim in self.columns:
+            store.append(dim, self.labels(dim))
+        store.writer(self.stage).close()
+        if (self.positions < 0).any():
+            self.positions = self._locate()
+        return store
+
+    def keep_table(self, store: Store) -> None:
+        if self.rows:
+            keep_table(store, self.stage.name, self.rows.table() | self.columns)
+
+    def key(self, number: int) -> Key:
+        row, combination = divmod(number, len(self._combinations))
+        key = {dim: labels[row] for dim, labels in self.columns.items()}
+        key |= zip(self.crossed, self._combinations[combination], strict=True)
+        return {dim: key[dim] for dim in self.stage.per}
+
+    def row(self, number: int) -> Row:
+        values = self.rows.take([number // len(self._combinations)])[0] if self.rows else {}
+        return values | self.key(number)
+
+    def _placed(self, numbers: Array) -> Array:
+        """bool [number]: whether the store has a place for each record."""
+        return np.asarray((self.positions[numbers] >= 0).all(axis=1))
+
+    def status(self, numbers: Array) -> Array:
+        found = np.full(len(numbers), Status.MISSING, np.uint8)
+        if stored := self.stored:
+            placed = self._placed(numbers)
+            found[placed] = stored.status()[tuple(self.positions[numbers[placed]].T)]
+        return found
+
+    def stale(self, numbers: Array, *, allowed: bool, progress: bool = False) -> Array:
+        """Those of the records that were made from another input. Raises if there are any, unless allowed."""
+        if (stored := self.stored) is None or not self.teacher.columns:
+            return np.zeros(0, np.int64)
+        placed = np.sort(numbers[self._placed(numbers)])
+
+        def input_of(at: int) -> bytes:
+            return row_fingerprint(self.row(placed.item(at)), self.teacher.columns)
+
+        stale = find_stale(
+            stored,
+            self.positions[placed],
+            input_of,
+            allowed=allowed,
+            threads=default_threads(),
+            progress=progress,
+        )
+        return np.asarray(placed[stale])

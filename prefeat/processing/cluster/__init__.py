@@ -1,0 +1,1 @@
+"""Dask clusters, and running plain tasks on them."""

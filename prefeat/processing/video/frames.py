@@ -1,0 +1,87 @@
+"""Turn decoded frames into one upright RGB array."""
+
+import math
+import struct
+from typing import Any, NamedTuple
+
+import av
+import numpy as np
+from av.video.reformatter import VideoReformatter
+from numpy.typing import NDArray
+
+from prefeat.common.errors import InputError
+
+
+class Turn(NamedTuple):
+    """Swap the axes or not, then step through rows and columns forwards (1) or backwards (-1)."""
+
+    swap: bool = False
+    rows: int = 1
+    columns: int = 1
+
+    def apply(self, picture: NDArray[Any]) -> NDArray[Any]:
+        return (picture.swapaxes(0, 1) if self.swap else picture)[:: self.rows, :: self.columns]
+
+
+class Canvas:
+    """The frames of a window, converted as they arrive so that no decoded frame is held."""
+
+    def __init__(self, indices: list[int], *, rotate: bool) -> None:
+        self.indices = indices
+        self._slots = {index: slot for slot, index in enumerate(indices)}
+        self._turn = None if rotate else Turn()
+        self._frames: NDArray[np.uint8] | None = None
+        self._fault: str | None = None
+        # PyAV's shared converter keeps threads, on which a forked child would wait for ever.
+        self._converter = VideoReformatter()
+
+    @property
+    def full(self) -> bool:
+        return not self._slots
+
+    def offer(self, index: int, frame: av.VideoFrame) -> None:
+        """Keep the frame if the window has it. The first one offered sets the rotation of all."""
+        if self._turn is None:
+            self._turn = _display_turn(frame)
+        if index in self._slots:
+            rgb = self._converter.reformat(frame, format="rgb24", threads=1).to_ndarray()
+            self._put(index, self._turn.apply(rgb))
+
+    def finish(self) -> NDArray[np.uint8]:
+        """uint8 `[n, H, W, 3]`. Faults surface only here, because a window may have been a wrong guess."""
+        if self._fault or self._frames is None or not self.full:
+            raise InputError(self._fault or "changed while it was read. Try again once it is complete.")
+        return self._frames
+
+    def _put(self, index: int, picture: NDArray[np.uint8]) -> None:
+        if self._frames is None:
+            self._frames = np.empty((len(self.indices), *picture.shape), np.uint8)
+        target = self._frames[self._slots.pop(index)]
+        if picture.shape != target.shape:
+            self._fault = self._fault or (
+                f"changes size inside the window: expected {target.shape[1]}x{target.shape[0]}, found "
+                f"{picture.shape[1]}x{picture.shape[0]} at frame {index}. Convert it, or leave it out."
+            )
+        elif picture.strides[1] == 3:
+            target[...] = picture
+        else:
+            # NumPy is several times faster along a plane than over runs of three bytes.
+            for channel in range(3):
+                target[..., channel] = picture[..., channel]
+
+
+def _display_turn(frame: av.VideoFrame) -> Turn:
+    # The matrix, since `frame.rotation` takes a mirror for a half turn. It maps (x, y) to (ax+cy, bx+dy).
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    if matrix is None:
+        return Turn()
+    a, b, _, c, d = struct.unpack_from("5i", bytes(matrix))
+    degrees = math.degrees(math.atan2(-b, a))
+    if abs(math.remainder(degrees, 90)) > 1:
+        raise InputError(
+            f"expected a display rotation by quarter turns, found {degrees:.0f} degrees. "
+            "Switch rotation off to take its frames as they are stored."
+        )
+    swap = abs(b) > abs(a)
+    rows, columns = (b, c) if swap else (d, a)
+    return Turn(swap, -1 if rows < 0 else 1, -1 if columns < 0 else 1)

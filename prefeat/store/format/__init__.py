@@ -1,0 +1,1 @@
+"""Where a cell's bytes lie: shards, tiles and their codec."""
