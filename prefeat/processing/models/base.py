@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from prefeat.common.arguments import check_count
 from prefeat.common.errors import UsageError
-from prefeat.processing.models.checkpoint import Checkpoint
+from prefeat.processing.models.loading.checkpoint import Checkpoint
 from prefeat.processing.models.survey import outline
 from prefeat.processing.teacher import Teacher
 from prefeat.store.schema import Field, Ragged, Stage, check_name
@@ -17,7 +17,7 @@ from prefeat.store.schema import Field, Ragged, Stage, check_name
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from prefeat.processing.models.network import Network
+    from prefeat.processing.models.outputs.network import Network
     from prefeat.store import Record
 
 DEFAULT_STAGE = "features"
@@ -75,7 +75,7 @@ class ModelTeacher(Teacher):
         return UsageError(f"The model {self._checkpoint.name} is not loaded. Call load(device) first.")
 
     def _load_network(self, device: str, *, head: bool = False) -> Network:
-        from prefeat.processing.models.network import Network
+        from prefeat.processing.models.outputs.network import Network
 
         return Network(
             self._checkpoint,

@@ -8,8 +8,8 @@ from typing import Any
 from prefeat.common.errors import InputError, UsageError
 from prefeat.processing.inputs.rows import load_rows
 from prefeat.processing.models.base import ModelTeacher
-from prefeat.processing.models.checkpoint import Checkpoint
 from prefeat.processing.models.image import ImageTeacher
+from prefeat.processing.models.loading.checkpoint import Checkpoint
 from prefeat.processing.models.text import TextTeacher
 from prefeat.processing.models.video import VideoTeacher
 

@@ -15,7 +15,7 @@ from importlib.metadata import version
 from typing import Any
 
 from prefeat.common.fingerprints import cache_folder
-from prefeat.processing.models.checkpoint import Checkpoint
+from prefeat.processing.models.loading.checkpoint import Checkpoint
 
 _REVISION = 2  # Raise it when an answer changes, so that those already kept are not used.
 _KINDS = {"input_ids": "language", "pixel_values": "image", "pixel_values_videos": "video"}
@@ -63,7 +63,7 @@ def _remembered(ask: Callable[[Checkpoint, Any], Any], checkpoint: Checkpoint, q
 
 
 def _outline(checkpoint: Checkpoint, modality: str) -> dict[str, Any]:
-    from prefeat.processing.models.architecture import find_blocks, find_tower, is_causal, skeleton
+    from prefeat.processing.models.loading.architecture import find_blocks, find_tower, is_causal, skeleton
 
     model = skeleton(checkpoint)
     tower = find_tower(model, modality)
@@ -99,6 +99,6 @@ def _positions(tower: Any, config: Any) -> int | None:
 
 
 def _output_shapes(checkpoint: Checkpoint, pixels: list[int]) -> list[list[int]]:
-    from prefeat.processing.models.network import trace_shapes
+    from prefeat.processing.models.outputs.network import trace_shapes
 
     return trace_shapes(checkpoint, pixels)

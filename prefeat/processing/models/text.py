@@ -11,12 +11,12 @@ import numpy as np
 from prefeat.common.arguments import check_count
 from prefeat.common.errors import InputError, UsageError
 from prefeat.processing.models.base import DEFAULT_STAGE, ModelTeacher
-from prefeat.processing.models.tokens import Tokenizer, pin_tokenizer
+from prefeat.processing.models.preparing.tokens import Tokenizer, pin_tokenizer
 from prefeat.processing.teacher import Row
 from prefeat.store.schema import Field, Ragged
 
 if TYPE_CHECKING:
-    from prefeat.processing.models.network import Network
+    from prefeat.processing.models.outputs.network import Network
     from prefeat.store import Record
 
 # The token axis is declared at its maximum, and a very long one makes large tiles for short texts.
@@ -119,7 +119,7 @@ class TextTeacher(ModelTeacher):
         return super().__getstate__() | {"_tokenizer": None}
 
     def _run(self, network: Network, batch: Sequence[list[int]]) -> list[dict[str, Any]]:
-        from prefeat.processing.models.language import run_texts
+        from prefeat.processing.models.outputs.language import run_texts
 
         return run_texts(network, batch, kv=self.kv, top_k=self.top_k)
 

@@ -11,14 +11,14 @@ from numpy.typing import NDArray
 from prefeat.common.arguments import check_count
 from prefeat.common.errors import ContractError, InputError, UsageError
 from prefeat.processing.models.base import ModelTeacher
-from prefeat.processing.models.processors import read_preprocessing
+from prefeat.processing.models.preparing.processors import read_preprocessing
 from prefeat.processing.models.survey import output_shapes
 from prefeat.store.schema import Stage
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from prefeat.processing.models.network import Network
+    from prefeat.processing.models.outputs.network import Network
     from prefeat.store import Record
 
 # Bounds the activations when an image model gets every frame of several long clips.

@@ -9,7 +9,8 @@ from torch.testing import assert_close
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 from prefeat.common.errors import InputError, UsageError
-from prefeat.processing.models import TextTeacher, language
+from prefeat.processing.models import TextTeacher
+from prefeat.processing.models.outputs import language
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXTS = {"short": "Hi", "long": 'A cat, "Tom", sleeps\non the warm mat.', "script": "猫が寝ている"}

@@ -15,9 +15,9 @@ from transformers import AutoModel
 
 from prefeat.common.errors import ContractError, InputError, UsageError
 from prefeat.processing.models import ImageTeacher, VideoTeacher
-from prefeat.processing.models.checkpoint import Checkpoint
 from prefeat.processing.models.image import read_image
-from prefeat.processing.models.processors import read_preprocessing
+from prefeat.processing.models.loading.checkpoint import Checkpoint
+from prefeat.processing.models.preparing.processors import read_preprocessing
 from prefeat.processing.video import Window
 from prefeat.processing.video.window import decode_window, decoder_versions
 

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from prefeat.common.errors import UsageError
-from prefeat.processing.models.architecture import find_blocks, find_tower, pretrained, skeleton
-from prefeat.processing.models.checkpoint import Checkpoint
+from prefeat.processing.models.loading.architecture import find_blocks, find_tower, pretrained, skeleton
+from prefeat.processing.models.loading.checkpoint import Checkpoint
 
 
 class _Stop(Exception):

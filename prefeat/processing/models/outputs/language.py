@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from prefeat.processing.models.network import Network
+from prefeat.processing.models.outputs.network import Network
 
 # A vocabulary is so wide that a batch's logits can outweigh the model. At most this many exist at once.
 _LOGITS_PER_PASS = 2**25

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 
 from prefeat.common.errors import InputError, UsageError
-from prefeat.processing.models.checkpoint import Checkpoint
+from prefeat.processing.models.loading.checkpoint import Checkpoint
 
 _SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 _VOCABULARIES = ("vocab.txt", "vocab.json", "merges.txt", "*.model", "*.codes")
@@ -31,7 +31,7 @@ class Tokenizer:
     def __init__(self, checkpoint: Checkpoint, *, max_tokens: int, truncate: bool) -> None:
         from transformers import AutoTokenizer
 
-        from prefeat.processing.models.architecture import loading, read_config
+        from prefeat.processing.models.loading.architecture import loading, read_config
 
         with loading(checkpoint):
             self._tokenizer = AutoTokenizer.from_pretrained(

@@ -11,8 +11,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from prefeat.common.errors import UsageError
-from prefeat.processing.models.checkpoint import Checkpoint
-from prefeat.processing.models.preprocessing import Preprocessing
+from prefeat.processing.models.loading.checkpoint import Checkpoint
+from prefeat.processing.models.preparing.preprocessing import Preprocessing
 
 _FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic", 4: "box", 5: "hamming"}
 _SQUARE = {"height": 224, "width": 224}

@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 from torch import nn
 
 from prefeat.common.errors import UsageError
-from prefeat.processing.models.checkpoint import Checkpoint
+from prefeat.processing.models.loading.checkpoint import Checkpoint
 
 
 def read_config(checkpoint: Checkpoint) -> Any:

@@ -1,0 +1,1 @@
+"""Run a model as far as is needed, and keep the outputs that were asked for."""

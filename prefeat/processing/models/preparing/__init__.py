@@ -1,0 +1,1 @@
+"""From an input to what a model takes: pixels and token ids."""
