@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
@@ -49,12 +49,25 @@ class Teacher(ABC):
     batch_size: int = 1
     """The most records in one call of `extract`."""
 
+    repeatable: bool = True
+    """Whether an input always gives the same values. A teacher that is random on purpose sets False."""
+
+    def adopt(self, stored: Stage) -> None:  # noqa: B027
+        """Called with the store's stage of this name, if it has one, before the two are compared.
+
+        A teacher that gives that stage's values under another description may set `stage` to it.
+        """
+
     def load(self, device: str) -> None:  # noqa: B027
         """Load the model onto `device`, such as "cpu" or "cuda:0". Called once per worker."""
 
     def length(self, row: Row) -> int:
         """A cheap measure of a row's size. Rows of similar length share a batch."""
         return 0
+
+    def group(self, row: Row) -> Hashable:
+        """What the rows of one batch must have in common, such as an image's size."""
+        return None
 
     def prepare(self, row: Row) -> Any:
         """Turn one row into model input, on the CPU. Runs in threads, ahead of `extract` and after `load`."""
