@@ -11,7 +11,8 @@ from typing import Any
 
 from prefeat.common.errors import InputError
 from prefeat.processing.inputs.columns import Choice
-from prefeat.processing.inputs.tables import Columns, RawTable, is_unicode
+from prefeat.processing.inputs.lines import is_unicode
+from prefeat.processing.inputs.raw import Columns, RawTable
 
 OFFENDERS_SHOWN = 5
 LIST_FOLDER_FROM_NAMES = 64

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 
 from prefeat.common.errors import InputError
-from prefeat.processing.inputs.tables import Columns, RawTable, loose
+from prefeat.processing.inputs.raw import Columns, RawTable, loose
 from prefeat.processing.inputs.values import has_paths
 
 USUAL_NAMES = {

@@ -11,7 +11,8 @@ from typing import Any
 from prefeat.common.errors import InputError, UsageError
 from prefeat.processing.inputs.checks import checked_keys
 from prefeat.processing.inputs.columns import USUAL_NAMES, Choice
-from prefeat.processing.inputs.tables import Columns, RawTable, read_path, read_python
+from prefeat.processing.inputs.raw import Columns, RawTable
+from prefeat.processing.inputs.tables import read_path, read_python
 from prefeat.processing.inputs.values import has_paths, json_column, tidy_names
 
 

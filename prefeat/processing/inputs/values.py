@@ -10,7 +10,8 @@ from decimal import Decimal
 from typing import Any
 from uuid import UUID
 
-from prefeat.processing.inputs.tables import RawTable, is_unicode
+from prefeat.processing.inputs.lines import is_unicode
+from prefeat.processing.inputs.raw import RawTable
 
 
 def has_paths(values: list[Any]) -> bool:
