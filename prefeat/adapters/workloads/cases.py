@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypedDict
 
 from prefeat.common.arguments import check_count
 from prefeat.common.errors import InputError
-from prefeat.processing.inputs.tables import RawTable, is_unicode, loose, read_path, read_python
+from prefeat.processing.inputs.lines import is_unicode
+from prefeat.processing.inputs.raw import RawTable
+from prefeat.processing.inputs.tables import read_path, read_python
 
 
 class Case(TypedDict):
@@ -30,39 +32,27 @@ def read_cases(source: Any, *, max_cases: int | None = None) -> list[Case]:
         table = read_python(source, bare="prompt", bare_paths="path")
     if not table:
         raise InputError(f"{table.name}: expected at least one case, found none.")
-    return list(_cases(table))[: None if max_cases is None else check_count(max_cases, "max_cases")]
-
-
-def _column(table: RawTable, name: str, default: Any = None) -> Any:
-    found = [column for column in table.columns if loose(column) == loose(name)]
-    if len(found) > 1 or (not found and default is None):
-        raise InputError(f"{table.name}: expected one column {name!r}, found {list(table.columns)}.")
-    return table.columns[found[0]] if found else default
-
-
-def _cases(table: RawTable) -> Iterator[Case]:
-    ids, seeds = _column(table, "case_id", range(len(table))), _column(table, "seed", [0] * len(table))
+    prompts = table.columns[table.column("prompt")]
+    ids, seeds = _integers(table, "case_id", range(len(table))), _integers(table, "seed", [0] * len(table))
     seen: dict[int, int] = {}
-    for row, prompt in enumerate(_column(table, "prompt")):
-        case_id, seed = _integer(table, row, "case_id", ids[row]), _integer(table, row, "seed", seeds[row])
+    for row, (case_id, prompt) in enumerate(zip(ids, prompts, strict=True)):
         if not isinstance(prompt, str) or not prompt.strip() or not is_unicode(prompt):
-            raise _fault(table, row, f"expected a prompt with some text, found {_show(prompt)}")
+            raise _fault(table, row, "expected a prompt with some text, found", prompt)
         if (first := seen.setdefault(case_id, row)) != row:
-            raise _fault(table, row, f"the case_id {case_id} is repeated from {table.place(first)}")
-        yield {"case_id": case_id, "prompt": prompt, "seed": seed}
+            raise _fault(table, row, f"the case_id is repeated from {table.place(first)}:", case_id)
+    cases = [Case(case_id=i, prompt=p, seed=s) for i, p, s in zip(ids, prompts, seeds, strict=True)]
+    return cases[: None if max_cases is None else check_count(max_cases, "max_cases")]
 
 
-def _integer(table: RawTable, row: int, name: str, value: Any) -> int:
-    if table.header_line and re.fullmatch(r"\s*-?[0-9]{1,20}\s*", str(value)):  # a CSV's cells are all text
-        return int(value)
-    if type(value) is not int:
-        raise _fault(table, row, f"expected an integer {name}, found {_show(value)}")
-    return value
+def _integers(table: RawTable, name: str, default: Sequence[int]) -> list[int]:
+    values = table.columns[table.column(name)] if table.matches([name]) else default
+    for row, value in enumerate(values):
+        is_spelled = table.header_line and re.fullmatch(r"\s*-?[0-9]{1,20}\s*", str(value))  # in a CSV
+        if type(value) is not int and not is_spelled:
+            raise _fault(table, row, f"expected an integer {name}, found", value)
+    return list(map(int, values))
 
 
-def _show(value: Any) -> str:
-    return "null, or no such key" if value is None else f"{value!r:.60}"
-
-
-def _fault(table: RawTable, row: int, problem: str) -> InputError:
-    return InputError(f"{table.name}, {table.place(row)}: {problem}. Fix or remove it.")
+def _fault(table: RawTable, row: int, problem: str, value: Any) -> InputError:
+    found = "null, or no such key" if value is None else f"{value!r:.60}"
+    return InputError(f"{table.name}, {table.place(row)}: {problem} {found}. Fix or remove it.")

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from prefeat.common.errors import InputError
-from prefeat.processing.inputs.raw import Columns, RawTable, loose
+from prefeat.processing.inputs.raw import Columns, RawTable
 from prefeat.processing.inputs.values import has_paths
 
 USUAL_NAMES = {
@@ -31,7 +31,7 @@ class Choice:
         self.hashed: str | None = None
         """The text column, if the ids are its hashes."""
         self.keys = {per[0]: self._id(per[0])}
-        self.keys |= {name: self._column(name) for name in per[1:] if self._matches([name])}
+        self.keys |= {name: self.table.column(name) for name in per[1:] if self.table.matches([name])}
         self.declared = {
             name: source for name in columns if (source := self._declared(name, per)) is not None
         }
@@ -49,22 +49,12 @@ class Choice:
         kept = {name: self.table.columns[source] for source, name in names.items()}
         return kept, {role: (labels | names)[source] for role, source in self.roles.items()}
 
-    def _matches(self, names: Iterable[str]) -> list[str]:
-        wanted = set(map(loose, names))
-        return [name for name in self.table.columns if loose(name) in wanted]
-
-    def _column(self, name: str) -> str:
-        found = [name] if name in self.table.columns else self._matches([name])
-        if len(found) != 1:
-            raise self._error(f"expected one column named {name!r}", "Add it, or correct the name.")
-        return found[0]
-
     def _role(self, role: str, *, needed: bool) -> str | None:
         if (option := self.options[role]) is not None:
-            return self._column(option)
-        found = self._matches(USUAL_NAMES[role])
+            return self.table.column(option)
+        found = self.table.matches(USUAL_NAMES[role])
         # A column that the teacher reads under its own name has another job, if that leaves a choice.
-        others = self._matches(name for name in self.columns if name not in ROLES)
+        others = self.table.matches(name for name in self.columns if name not in ROLES)
         found = [name for name in found if name not in others] or found
         if needed and len(found) != 1:
             raise self._no_single(role, found)
@@ -72,9 +62,9 @@ class Choice:
 
     def _id(self, dimension: str) -> str:
         if (option := self.options["id"]) is not None:
-            return self._column(option)
-        found = self._matches([dimension]) or self._matches([f"{dimension}_id"])
-        found = found or self._matches(USUAL_NAMES["id"])
+            return self.table.column(option)
+        found = self.table.matches([dimension]) or self.table.matches([f"{dimension}_id"])
+        found = found or self.table.matches(USUAL_NAMES["id"])
         if len(found) > 1:
             raise self._no_single("id", found)
         return found[0] if found else self._id_from_content()
@@ -82,41 +72,31 @@ class Choice:
     def _id_from_content(self) -> str:
         if "media" in self.roles:
             return self.roles["media"]
-        if found := self._matches(USUAL_NAMES["media"]):
+        if found := self.table.matches(USUAL_NAMES["media"]):
             raise self._no_single("media", found)
         first, *others = self.table.columns
         if not others and (self.table.is_folder or has_paths(self.table.columns[first])):
             return first
-        if "text" not in self.roles and (found := self._matches(USUAL_NAMES["text"])):
+        if "text" not in self.roles and (found := self.table.matches(USUAL_NAMES["text"])):
             raise self._no_single("text", found)
-        if "text" not in self.roles and (others or first not in self._matches(self.columns)):
+        if "text" not in self.roles and (others or first not in self.table.matches(self.columns)):
             raise self._no_single("id", [])
         self.hashed = self.roles.get("text", first)
         return self.hashed
 
     def _declared(self, name: str, per: Sequence[str]) -> str | None:
-        if name in per and name not in ROLES and not self._matches([name]):
+        if name in per and name not in ROLES and not self.table.matches([name]):
             return None  # The label itself, which comes with the key.
-        source = self.roles[name] if name in ROLES else self._column(name)
+        source = self.roles[name] if name in ROLES else self.table.column(name)
         if name in self.keys and (self.keys[name] != source or source == self.hashed):
-            raise self._error(
+            raise self.table.error(
                 f"{name!r} is a column that the teacher reads, and a dimension labelled by another",
                 "Rename the dimension, or make that column the id with id_column.",
             )
         return source
 
     def _no_single(self, role: str, found: list[str]) -> InputError:
-        advice = f"Name it with {role}_column (--{role}-column)."
+        problem = f"expected the {role} column, such as {', '.join(USUAL_NAMES[role][:4])}"
         if found:
-            return self._error(f"expected one {role} column, and any of {found} could be it", advice)
-        return self._error(f"expected the {role} column, such as {', '.join(USUAL_NAMES[role][:4])}", advice)
-
-    def _error(self, problem: str, advice: str) -> InputError:
-        table = self.table
-        if table.is_folder:
-            return InputError(f"{table.name}: {problem}, but a folder gives only files. Use a table.")
-        found = f"found {[name[:40] for name in table.columns][:30]}"
-        if table.header_line is not None:
-            found += f" on line {table.header_line}"
-            advice += " If that line is not the header, put the header first."
-        return InputError(f"{table.name}: {problem}; {found}. {advice}")
+            problem = f"expected one {role} column, and any of {found} could be it"
+        return self.table.error(problem, f"Name it with {role}_column (--{role}-column).")

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 
 from prefeat.common.errors import InputError
+from prefeat.processing.inputs.lines import input_errors
 from prefeat.store import is_store
 
 
@@ -11,7 +12,8 @@ def list_files(folder: str | os.PathLike[str], suffixes: tuple[str, ...] = ()) -
     """The sorted paths from `folder`, with forward slashes. Hidden files and stores are passed over."""
     if is_store(str(folder)):
         raise InputError(f"{folder}: expected a folder of inputs, found a store. Check the arguments' order.")
-    names = list(_walk(str(folder), "", frozenset()))
+    with input_errors():
+        names = list(_walk(str(folder), "", frozenset()))
     kept = sorted(name for name in names if name.lower().endswith(suffixes or ""))
     if not kept:
         ending = f" ending in {', '.join(suffixes)}" if suffixes else ""

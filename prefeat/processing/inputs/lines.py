@@ -7,7 +7,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from prefeat.common.errors import InputError
@@ -25,6 +25,14 @@ Report = Callable[[int, str], None]
 def is_unicode(text: str) -> bool:
     """False for text with a lone surrogate: half an emoji, or a file name that is not UTF-8."""
     return text.isascii() or re.search("[\ud800-\udfff]", text) is None
+
+
+@contextmanager
+def input_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"Cannot read the inputs at {error.filename}: {error.strerror}.") from error
 
 
 def refuse(path: str | os.PathLike[str]) -> Report:

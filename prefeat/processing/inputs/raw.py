@@ -35,13 +35,32 @@ class RawTable:
             return f"file {next(iter(self.columns.values()))[index]!r}"
         return f"row {index + 1}" if self.lines is None else f"line {self.lines[index]}"
 
+    def matches(self, names: Iterable[str]) -> list[str]:
+        wanted = set(map(loose, names))
+        return [name for name in self.columns if loose(name) in wanted]
+
+    def column(self, name: str) -> str:
+        found = [name] if name in self.columns else self.matches([name])
+        if len(found) != 1:
+            raise self.error(f"expected one column named {name!r}", "Add it, or correct the name.")
+        return found[0]
+
+    def error(self, problem: str, advice: str) -> InputError:
+        if self.is_folder:
+            return InputError(f"{self.name}: {problem}, but a folder gives only files. Use a table.")
+        found = f"found {[name[:40] for name in self.columns][:30]}"
+        if self.header_line is not None:
+            found += f" on line {self.header_line}"
+            advice += " If that line is not the header, put the header first."
+        return InputError(f"{self.name}: {problem}; {found}. {advice}")
+
 
 def loose(name: str) -> str:
     """A column's name without letter case and separators, so that `Sample ID` matches `sample_id`."""
     return re.sub(r"[\s_-]+", "", name).casefold()
 
 
-def named(source: str, names: Sequence[object], values: Iterable[list[Any]]) -> Columns:
+def named(source: str, names: Iterable[object], values: Iterable[list[Any]]) -> Columns:
     """Clean the names. Two that differ only in letter case, such as `T` and `t`, keep it."""
     tidy = [" ".join(str(name).split()) or f"column {i}" for i, name in enumerate(names, 1)]
     if repeated := [name for name, count in Counter(tidy).items() if count > 1]:
@@ -51,7 +70,7 @@ def named(source: str, names: Sequence[object], values: Iterable[list[Any]]) -> 
     return dict(zip(cleaned, values, strict=True))
 
 
-def transpose(rows: Iterator[Mapping[str, Any]]) -> Columns:
+def transpose(source: str, rows: Iterator[Mapping[str, Any]]) -> Columns:
     """Columns from dicts, a few thousand at a time. A key that a row lacks is None."""
     columns: Columns = {}
     count = 0
@@ -62,4 +81,4 @@ def transpose(rows: Iterator[Mapping[str, Any]]) -> Columns:
         for name, values in columns.items():
             values += [row.get(name) for row in part]
         count += len(part)
-    return columns
+    return named(source, columns, columns.values())

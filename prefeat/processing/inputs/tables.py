@@ -17,6 +17,7 @@ from prefeat.processing.inputs.folders import list_files
 from prefeat.processing.inputs.lines import (
     BOM as BOM,
     filled_lines,
+    input_errors,
     is_unicode as is_unicode,
     json_lines,
     refuse,
@@ -30,19 +31,14 @@ from prefeat.processing.inputs.raw import (
 )
 
 
+@input_errors()
 def read_path(path: Path, *, known: Collection[str], bare: str, suffixes: Sequence[str]) -> RawTable:
     """Read a table or list a folder.
 
     `known` holds column names by which a header is told from a title above it. `bare` names the one
     column of a source that has no header.
     """
-    try:
-        return _read_path(path, {loose(name) for name in known}, bare, tuple(map(str.lower, suffixes)))
-    except OSError as error:
-        raise InputError(f"Cannot read the inputs at {error.filename or path}: {error.strerror}.") from error
-
-
-def _read_path(path: Path, known: set[str], bare: str, suffixes: tuple[str, ...]) -> RawTable:
+    known, suffixes = set(map(loose, known)), tuple(map(str.lower, suffixes))
     if path.is_dir():
         return RawTable(str(path), {bare: list_files(path, suffixes)}, is_folder=True)
     path.stat()  # A mistyped folder is reported as missing, not as an unknown format.
@@ -64,33 +60,30 @@ def _read_path(path: Path, known: set[str], bare: str, suffixes: tuple[str, ...]
 
 
 def _read_lines(path: Path, bare: str, known: set[str]) -> RawTable:
-    lines = array("q")
-    texts = list(_noting(filled_lines(path, refuse(path)), lines))
+    texts = dict(filled_lines(path, refuse(path)))
     # Spreadsheets save tab-separated tables as .txt. A prompt may hold commas, but hardly a tab.
-    names = set(map(loose, texts[0].split("\t"))) if texts and "\t" in texts[0] else set()
-    if names & known:
-        raise InputError(f"{path}, line {lines[0]}: expected an input, found a header. Rename it to .tsv.")
-    return RawTable(str(path), {bare: texts}, lines)
+    number, first = next(iter(texts.items()), (0, ""))
+    if "\t" in first and known & set(map(loose, first.split("\t"))):
+        refuse(path)(number, "expected an input, found a header. Rename it to .tsv")
+    return RawTable(str(path), {bare: list(texts.values())}, array("q", texts))
 
 
 def _read_jsonl(path: Path) -> RawTable:
     lines = array("q")
-    columns = transpose(_noting(json_lines(path, refuse(path)), lines))
-    return RawTable(str(path), named(str(path), list(columns), columns.values()), lines)
 
+    def rows() -> Iterator[dict[str, Any]]:
+        for number, row in json_lines(path, refuse(path)):
+            lines.append(number)
+            yield row
 
-def _noting(numbered: Iterable[tuple[int, Any]], numbers: "array[int]") -> Iterator[Any]:
-    for number, item in numbered:
-        numbers.append(number)
-        yield item
+    return RawTable(str(path), transpose(str(path), rows()), lines)
 
 
 def _read_parquet(path: Path) -> RawTable:
-    with path.open("rb") as file:
-        try:
-            return _from_arrow(str(path), pq.ParquetFile(file).read())
-        except (pa.ArrowException, OSError, ValueError) as error:
-            raise InputError(f"{path}: cannot be read as Parquet ({error}). Write it again.") from error
+    try:
+        return _from_arrow(str(path), pq.ParquetFile(path).read())
+    except (pa.ArrowException, OSError, ValueError) as error:
+        raise InputError(f"{path}: cannot be read as Parquet ({error}). Write it again.") from error
 
 
 def _from_arrow(name: str, table: Any) -> RawTable:
@@ -99,54 +92,50 @@ def _from_arrow(name: str, table: Any) -> RawTable:
 
 def read_python(source: Any, *, bare: str, bare_paths: str) -> RawTable:
     """Read rows, columns or a data frame. `bare` and `bare_paths` name a list of strings and one of paths."""
-    name = "inputs"
     if "pandas" in sys.modules and isinstance(source, sys.modules["pandas"].DataFrame):
-        names, values = _from_pandas(source)
+        columns = _from_pandas(source)
     elif isinstance(source, Mapping):
-        names, values = list(source), _from_columns(source)
+        columns = _from_columns(source)
     elif hasattr(source, "__arrow_c_stream__") and hasattr(source, "schema"):
-        return _from_arrow(name, pa.table(source))
+        return _from_arrow("inputs", pa.table(source))
     elif isinstance(source, Iterable) and not isinstance(source, bytes):
         columns = _from_rows(list(source), bare, bare_paths)
-        names, values = list(columns), list(columns.values())
     else:
         raise UsageError(f"Expected the inputs as a path, rows or columns, found {type(source).__name__}.")
-    return RawTable(name, named(name, names, map(_plain, values)))
+    return RawTable("inputs", {name: _plain(values) for name, values in columns.items()})
 
 
-def _from_pandas(frame: Any) -> tuple[list[Any], list[list[Any]]]:
-    if levels := [name for name in frame.index.names if name is not None and name not in frame.columns]:
-        frame = frame.reset_index(level=levels)
+def _from_pandas(frame: Any) -> Columns:
+    levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
+    frame = frame.reset_index(level=levels) if levels else frame
     values = [column.astype(object).where(column.notna(), None).tolist() for _, column in frame.items()]
-    return list(frame.columns), values
+    return named("inputs", frame.columns, values)
 
 
-def _from_columns(columns: Mapping[Any, Any]) -> list[list[Any]]:
+def _from_columns(columns: Mapping[Any, Any]) -> Columns:
     for name, column in columns.items():
         if isinstance(column, str | bytes | Mapping) or not isinstance(column, Iterable):
             raise InputError(
                 f"inputs: expected a list of values for the column {name!r}, found {type(column).__name__}. "
                 "Put a single row in a list."
             )
-    values = [list(column) for column in columns.values()]
-    if len(set(map(len, values))) > 1:
-        lengths = dict(zip(columns, map(len, values), strict=True))
+    lists = named("inputs", columns, map(list, columns.values()))
+    lengths = {name: len(values) for name, values in lists.items()}
+    if len(set(lengths.values())) > 1:
         raise InputError(f"inputs: expected columns of one length, found {lengths}.")
-    return values
+    return lists
 
 
 def _from_rows(rows: list[Any], bare: str, bare_paths: str) -> Columns:
-    if not rows:
-        return {}
-    if isinstance(rows[0], str | os.PathLike | None):
-        return {bare_paths if isinstance(rows[0], os.PathLike) else bare: rows}
+    if rows and isinstance(rows[0], str | os.PathLike | None):
+        return named("inputs", [bare_paths if isinstance(rows[0], os.PathLike) else bare], [rows])
     if not all(issubclass(kind, Mapping) for kind in set(map(type, rows))):
         index = next(i for i, row in enumerate(rows) if not isinstance(row, Mapping))
         raise InputError(
             f"inputs, row {index + 1}: expected rows that are all dicts, all strings or all paths, "
             f"found {type(rows[index]).__name__}."
         )
-    return transpose(iter(rows))
+    return transpose("inputs", iter(rows))
 
 
 def _plain(values: list[Any]) -> list[Any]:
