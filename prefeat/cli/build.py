@@ -7,8 +7,8 @@ import re
 
 from prefeat.cli.common import Outcome, add_scheduler
 from prefeat.cli.teachers import add_teacher_arguments, chosen_inputs, chosen_teacher
-from prefeat.processing.build.run import BuildReport, build
-from prefeat.processing.build.trial import Estimate, dry_run
+from prefeat.processing.build.estimate import dry_run
+from prefeat.processing.build.run import build
 
 
 def _part(text: str) -> tuple[int, int]:
@@ -36,9 +36,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> Outcome:
     job = (args.store, chosen_teacher(args), chosen_inputs(args))
     options = {"workers": args.workers, "device": args.device, "refresh": args.refresh}
-    result: BuildReport | Estimate
     if args.dry_run:
-        result = dry_run(*job, **options)
-    else:
-        result = build(*job, client=args.scheduler, part=args.part, **options)
-    return Outcome.of(result)
+        return Outcome.of(dry_run(*job, **options))
+    return Outcome.of(build(*job, client=args.scheduler, part=args.part, **options))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,12 +14,22 @@ from prefeat.common.errors import UsageError
 from prefeat.processing.build.extract import Tally, Task
 from prefeat.processing.build.plan import BuildPlan, Item, row_fingerprint
 from prefeat.store import Store, begin_record, stage_writer, stored_stage
+from prefeat.store.schema import Key, describe
 
 FIRST_FAILURES = 10
 """A build stops if this many records fail before any succeeds."""
 
 _MIN_TASK_BATCHES = 16
 _MAX_UNEXPLAINED_DEATHS = 3
+_DIED_TWICE = "its worker's process died twice on it: a crash, a GPU fault or no memory"
+
+
+class Failure(NamedTuple):
+    key: Key
+    reason: str
+
+    def __str__(self) -> str:
+        return f"failed: {describe(self.key)}: {self.reason}"
 
 
 @dataclass(frozen=True)
@@ -93,9 +104,8 @@ class Backlog:
 
     def _return(self, assignment: Assignment, numbers: Sequence[int]) -> None:
         if numbers:
-            (self.suspects if assignment.careful else self._returned).append(
-                replace(assignment, numbers=numbers)
-            )
+            queue = self.suspects if assignment.careful else self._returned
+            queue.append(replace(assignment, numbers=numbers))
 
     def lost(self, assignment: Assignment, settled: int, reach: int) -> None:
         """A worker died with this range in its hands. A record fails only if it then kills one alone."""
@@ -111,11 +121,7 @@ class Backlog:
         if not assignment.careful:
             self._return(replace(assignment, careful=True), in_hand)
         elif in_hand:
-            self._fail(
-                assignment,
-                in_hand[0],
-                "its worker's process died twice on it: a crash, a GPU fault or no memory",
-            )
+            self._fail(assignment, in_hand[0], _DIED_TWICE)
 
     def _fail(self, assignment: Assignment, number: int, reason: str) -> None:
         item = self._item(number)

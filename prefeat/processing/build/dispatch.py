@@ -22,15 +22,13 @@ from distributed.comm.core import CommClosedError
 
 from prefeat.common.errors import StorageError, UsageError
 from prefeat.processing.build.backlog import Assignment, Backlog
-from prefeat.processing.build.worker import Note, TeacherPlugin, read_note, run_task
+from prefeat.processing.build.extract import Note
+from prefeat.processing.build.worker import TeacherPlugin, run_task
 from prefeat.processing.cluster.clients import TASKS_PER_WORKER, require_visible
 from prefeat.store import Store
 
 _POLL_S = 0.25
 _RESTART_TIMEOUT_S = 120
-
-Show = Callable[[int, int, int], None]
-"""Takes the records settled, those of them that failed, and the raw bytes, of the tasks under way."""
 
 
 class _Running(NamedTuple):
@@ -62,7 +60,7 @@ class Dispatcher:
         self._woken = threading.Event()
         self._staffed_at = time.monotonic()
 
-    def run(self, device: str | None, show: Show) -> None:
+    def run(self, device: str | None, show: Callable[..., None]) -> None:
         """However this ends, the workers have committed their finished records and let go of the teacher."""
         job = TeacherPlugin(self._store, self._backlog.plan.teacher, device, own_cluster=self._own_cluster)
         self._workers()
@@ -87,14 +85,13 @@ class Dispatcher:
             self._client.cancel(list(self._running))
             self._client.set_metadata(self._name, {})
 
-    def _loop(self, show: Show) -> None:
+    def _loop(self, show: Callable[..., None]) -> None:
         backlog = self._backlog
         while backlog or self._running:
             self._woken.clear()
             workers = self._workers()
             self._collect(workers)
-            live = self._notes(*self._running.values())
-            show(sum(x.settled for x in live), sum(x.failed for x in live), sum(x.raw_bytes for x in live))
+            show(*self._notes(*self._running.values()))
             if backlog.hopeless and not self._running:
                 return
             if not backlog.hopeless:
@@ -104,7 +101,7 @@ class Dispatcher:
 
     def _notes(self, *tasks: _Running) -> list[Note]:
         saved = self._client.get_metadata(self._name, {})
-        return [read_note(saved.get(task.slot), task.name) for task in tasks]
+        return [Note(*saved.get(task.slot, {}).get(task.name, ())) for task in tasks]
 
     def _workers(self) -> dict[str, int]:
         """How many tasks each worker takes at once."""
@@ -159,10 +156,9 @@ class Dispatcher:
                 alone |= {worker} if assignment.careful else set()
 
     def _submit(self, assignment: Assignment, worker: str) -> None:
-        name, taken = secrets.token_hex(8), {running.slot for running in self._running.values()}
+        name, taken = f"extract-{secrets.token_hex(8)}", {x.slot for x in self._running.values()}
         slot = next(slot for slot in map(str, itertools.count()) if slot not in taken)
         task = cloudpickle.dumps(self._backlog.task(assignment))  # or Dask would search every row for keys
-        arguments = (self._name, slot, name, task)
-        future = self._client.submit(run_task, *arguments, key=f"extract-{name}", workers=[worker])
+        future = self._client.submit(run_task, self._name, slot, task, key=name, workers=[worker])
         future.add_done_callback(lambda _: self._woken.set())
         self._running[future] = _Running(assignment, worker, slot, name)

@@ -54,6 +54,18 @@ class Tally:
     failures: dict[int, str] = field(default_factory=dict)
     """Reasons, by the item's place in the task."""
 
+    def note(self) -> Note:
+        return Note(self.settled, self.reach, len(self.failures), self.raw_bytes)
+
+
+class Note(NamedTuple):
+    """A `Tally` in brief, while its task runs."""
+
+    settled: int = 0
+    reach: int = 0
+    failed: int = 0
+    raw_bytes: int = 0
+
 
 class Prepared(NamedTuple):
     place: int
@@ -104,7 +116,7 @@ class Extractor:
         if not self.stopped.done():
             future.result()
 
-    def run(self, task: Task, announce: Callable[[Tally], None] = lambda _: None) -> Tally:
+    def run(self, task: Task, announce: Callable[[Note], None] = lambda _: None) -> Tally:
         """Make and commit the task's records. `announce` is told of items before the teacher sees them."""
         with self._idle:
             self._running += 1
@@ -139,7 +151,7 @@ class _Run:
     """One task: inputs are prepared ahead of the teacher, and records are finished behind it."""
 
     def __init__(
-        self, owner: Extractor, writer: Writer, task: Task, announce: Callable[[Tally], None]
+        self, owner: Extractor, writer: Writer, task: Task, announce: Callable[[Note], None]
     ) -> None:
         self.tally = Tally()
         self._owner, self._teacher, self._writer, self._task = owner, owner.teacher, writer, task
@@ -159,7 +171,7 @@ class _Run:
             (since, settled), now = self._announced, time.monotonic()
             rate = 0 if self._task.careful else (self.tally.settled - settled) / max(now - since, 1e-6)
             self.tally.reach, self._announced = end + int(rate * _ANNOUNCE_EVERY_S), (now, self.tally.settled)
-            self._announce(self.tally)
+            self._announce(self.tally.note())
         self._ahead.extend(
             self._owner.preparers.submit(self._prepare, at) for at in range(self._submitted, end)
         )
@@ -188,7 +200,7 @@ class _Run:
                 return
             self.tally.settled += count
             self.look_ahead()
-        self._announce(self.tally)
+        self._announce(self.tally.note())
 
     def _gave_up(self) -> bool:
         if self._task.patience is None or self.tally.built:

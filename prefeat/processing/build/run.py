@@ -17,13 +17,13 @@ from prefeat.common.errors import UsageError
 from prefeat.common.progress import format_bytes, progress_bar
 from prefeat.common.results import Result
 from prefeat.common.signals import exit_on_sigterm
-from prefeat.processing.build.backlog import FIRST_FAILURES, Backlog
+from prefeat.processing.build.backlog import FIRST_FAILURES, Backlog, Failure
 from prefeat.processing.build.devices import gpus_for, worker_environments
-from prefeat.processing.build.extract import Extractor
+from prefeat.processing.build.extract import Extractor, Note
 from prefeat.processing.build.plan import BuildPlan, require_folder
 from prefeat.processing.teacher import Teacher
 from prefeat.store import Location, Store, in_part, shard_order, stored_stage
-from prefeat.store.schema import Key, Status, describe
+from prefeat.store.schema import Status
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -39,7 +39,7 @@ class BuildReport(Result):
     stage: str
     already_done: int
     built: int
-    failures: list[tuple[Key, str]]
+    failures: list[Failure]
     not_tried: int
     """Records left because the first ones all failed."""
     raw_bytes: int
@@ -50,13 +50,15 @@ class BuildReport(Result):
         return not self.failures and not self.not_tried
 
     def to_json(self) -> dict[str, Any]:
-        failures = [{"key": key, "reason": reason} for key, reason in self.failures]
-        return {**vars(self), "store": self.store.location, "failures": failures, "ok": self.ok}
+        return super().to_json() | {
+            "store": self.store.location,
+            "failures": [x._asdict() for x in self.failures],
+        }
 
     def __str__(self) -> str:
         if self.ok and not self.built:
             return f"nothing to do: all {self.already_done:,} records of stage {self.stage!r} are built"
-        lines = [f"failed: {describe(key)}: {reason}" for key, reason in self.failures[:_FAILURES_SHOWN]]
+        lines = list(map(str, self.failures[:_FAILURES_SHOWN]))
         if len(self.failures) > len(lines):
             lines.append(f"and {len(self.failures) - len(lines):,} more; `prefeat info --failures` lists all")
         if self.not_tried:
@@ -112,7 +114,7 @@ def build(
             progress_bar("building", backlog.total, "record", shown=progress, at_once=True) as bar,
         ):
             _run(store, backlog, client, workers, device, partial(_show, bar, backlog))
-    failures = [(plan.key(number), reason) for number, reason in sorted(backlog.failures.items())]
+    failures = [Failure(plan.key(number), reason) for number, reason in sorted(backlog.failures.items())]
     left = backlog.total - backlog.built - len(failures)
     counts = (already_done, backlog.built, failures, left, backlog.raw_bytes)
     return BuildReport(store, plan.stage.name, *counts, time.monotonic() - started)
@@ -141,16 +143,13 @@ def _run(
     client: Client | str | None,
     workers: int | None,
     device: str | None,
-    show: Callable[[int, int, int], None],
+    show: Callable[..., None],
 ) -> None:
     if workers == 0:
         with closing(Extractor(store, backlog.plan.teacher, device)) as extractor:
             while backlog and not backlog.hopeless:
                 assignment = backlog.take(1)
-                tally = extractor.run(
-                    backlog.task(assignment), lambda t: show(t.settled, len(t.failures), t.raw_bytes)
-                )
-                backlog.came_back(assignment, tally)
+                backlog.came_back(assignment, extractor.run(backlog.task(assignment), show))
     else:
         from prefeat.processing.build.dispatch import Dispatcher
         from prefeat.processing.cluster.clients import connected, local_cluster
@@ -162,11 +161,11 @@ def _run(
         )
         with cluster as running:
             Dispatcher(running, store, backlog, own_cluster=client is None).run(device, show)
-    show(0, 0, 0)
+    show()
 
 
-def _show(bar: tqdm[Any], backlog: Backlog, settled: int, failed: int, raw_bytes: int) -> None:
-    failed += len(backlog.failures)
-    size = format_bytes(backlog.raw_bytes + raw_bytes)
+def _show(bar: tqdm[Any], backlog: Backlog, *running: Note) -> None:
+    failed = len(backlog.failures) + sum(note.failed for note in running)
+    size = format_bytes(backlog.raw_bytes + sum(note.raw_bytes for note in running))
     bar.set_postfix_str(f"{size}, {failed:,} failed" if failed else size, refresh=False)
-    bar.update(backlog.built + len(backlog.failures) + settled - bar.n)
+    bar.update(backlog.built + len(backlog.failures) + sum(note.settled for note in running) - bar.n)

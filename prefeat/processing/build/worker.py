@@ -8,10 +8,9 @@ import os
 import pickle
 import signal
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import cloudpickle
 from distributed import WorkerPlugin, get_worker
@@ -20,7 +19,7 @@ from distributed.utils import sync
 
 from prefeat.common.errors import UsageError
 from prefeat.processing.build.devices import DeviceLostError
-from prefeat.processing.build.extract import Extractor, Tally
+from prefeat.processing.build.extract import Extractor, Note, Tally
 from prefeat.processing.teacher import Teacher
 from prefeat.store import Store
 
@@ -92,46 +91,31 @@ def _changed(owner: Any, name: str, value: Any) -> Iterator[None]:
             setattr(owner, name, before)
 
 
-class Note(NamedTuple):
-    """A task's progress. The scheduler keeps it, so that it outlives the worker."""
+def run_task(job: str, slot: str, task: bytes) -> Tally | None:
+    """None if Dask has started this task before, on a worker that died and came back at the same address.
 
-    task: str
-    settled: int = 0
-    reach: int = 0
-    failed: int = 0
-    raw_bytes: int = 0
-
-
-def read_note(saved: Sequence[Any] | None, task: str) -> Note:
-    """Tasks use the same places in turn, so what is saved may be another's."""
-    return Note(*saved) if saved and saved[0] == task else Note(task)
-
-
-def run_task(job: str, slot: str, name: str, task: bytes) -> Tally | None:
-    """None if Dask has started this task before, on a worker that died and came back at the same address."""
-    worker, place = get_worker(), [job, slot]
-    if read_note(sync(worker.loop, worker.scheduler.get_metadata, keys=place, default=None), name).reach:
+    The scheduler keeps its note, as {name: note} in its slot, so that the note outlives the worker.
+    """
+    worker: Any = get_worker()
+    place, name = [job, slot], worker.get_current_task()
+    if name in sync(worker.loop, worker.scheduler.get_metadata, keys=place, default={}):
         return None
     plugin = worker.plugins.get(job)
     if not isinstance(plugin, TeacherPlugin):
         raise UsageError("the build was taken off this cluster")
     extractor = plugin.extractor()
+
+    def announce(note: Note) -> None:
+        """Waits for the scheduler's answer, since a crash may come next."""
+        if not extractor.stopped.done():
+            call = worker.scheduler.set_metadata(keys=place, value={name: list(note)})
+            # The event loop may itself be waiting for this task to stop.
+            extractor.wait_for(asyncio.run_coroutine_threadsafe(call, worker.loop.asyncio_loop))
+
     try:
-        return extractor.run(pickle.loads(task), partial(_announce, worker, extractor, place, name))
+        return extractor.run(pickle.loads(task), announce)
     except DeviceLostError:
         if worker.nanny:  # it starts a new process, and the client treats this as any other crash
             extractor.close()
             os._exit(1)
         raise
-
-
-def _announce(worker: Any, extractor: Extractor, place: list[str], name: str, tally: Tally) -> None:
-    """Waits for the scheduler's answer, so that the note outlives a crash that comes next."""
-    note = Note(name, tally.settled, tally.reach, len(tally.failures), tally.raw_bytes)
-    if not extractor.stopped.done():
-        told = asyncio.run_coroutine_threadsafe(_tell(worker, place, note), worker.loop.asyncio_loop)
-        extractor.wait_for(told)  # the event loop may itself be waiting for this task to stop
-
-
-async def _tell(worker: Any, place: list[str], note: Note) -> None:
-    await worker.scheduler.set_metadata(keys=place, value=list(note))

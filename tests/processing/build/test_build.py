@@ -13,7 +13,8 @@ from teachers import Leaky, OfFiles, Scripted, assert_holds, rows, value_of
 
 import prefeat as pf
 from prefeat.processing.build import devices
-from prefeat.processing.build.trial import dry_run, recompute
+from prefeat.processing.build.estimate import dry_run
+from prefeat.processing.build.recompute import recompute
 
 
 @pytest.fixture
