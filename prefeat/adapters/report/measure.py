@@ -36,7 +36,7 @@ def measure(
     keys: Array,
     *,
     seed: int,
-    client: Client | None,
+    client: Client | str | None,
     progress: bool = False,
 ) -> Tally:
     """Tally the field's cells in the records at `keys`. `sizes` has each ragged axis's longest length."""
@@ -116,11 +116,8 @@ class Reader:
             dim: {**block.index, dim: [max(0, at - 1) for at in block.index[dim]]} for dim in self.profiled
         }
         for dim, index in [*before.items(), (None, block.others)] if before else ():
-            moved = np.zeros(extents.shape[:-1], bool)
-            for along in np.ix_(
-                *[np.not_equal(index[d], block.index[d]).astype(int) for d in self.field.dims]
-            ):
-                moved |= along.astype(bool)
+            changed = (np.not_equal(index[d], block.index[d]).astype(int) for d in self.field.dims)
+            moved = np.asarray(sum(np.ix_(*changed))) > 0
             if moved.any() and (alike := moved & (self._extents(index) == extents).all(axis=-1)).any():
                 yield dim, index, alike
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
+from functools import partial
 from math import isfinite, prod
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -20,7 +20,7 @@ from prefeat.adapters.report.grid import Grid, channel_axis, possible_grids, sta
 from prefeat.adapters.report.measure import measure
 from prefeat.adapters.report.tally import Likeness, Tally
 from prefeat.common.arguments import check_count
-from prefeat.common.arrays import Array, is_float
+from prefeat.common.arrays import is_float
 from prefeat.common.errors import LabelError, UsageError
 from prefeat.common.files import storage_errors
 from prefeat.common.progress import format_bytes
@@ -69,11 +69,11 @@ def write_report(
         records = check_count(records, "records")
     seed = check_count(seed, "seed", low=0, high=1 << 64)
     stated = {name: stated_grid(name, store[name].declared, shape) for name, shape in (grids or {}).items()}
-    info = store.info()
+    info, tally = store.info(), partial(measure, store, seed=seed, client=client, progress=progress)
     # Sums of huge values may overflow, and are then shown as unknown.
-    with nullcontext() if client is None else _connected(client) as cluster, np.errstate(all="ignore"):
+    with np.errstate(all="ignore"):
         stages = {
-            name: StageSection(store, name, about, records, seed, progress).compose(stated, cluster)
+            name: StageSection(store, name, about, records, seed).compose(stated, tally)
             for name, about in info["stages"].items()
         }
     # A page is passed around, and the rest of a path or URL is nobody else's business.
@@ -87,12 +87,6 @@ def write_report(
     ]
     figures = {"report": str(path), "seed": seed, "stages": {n: _summary(s) for n, s in stages.items()}}
     return JsonResult(figures, "\n".join([*lines, f"wrote {path}"]))
-
-
-def _connected(client: Client | str) -> Any:
-    from prefeat.processing.cluster.clients import connected
-
-    return connected(client)
 
 
 def _check_output(store: Store, path: Path) -> None:
@@ -146,20 +140,14 @@ def _summary(stage: Json) -> Json:
 class StageSection:
     """What the page says of one stage."""
 
-    def __init__(
-        self, store: Store, name: str, about: Json, records: sample.Records, seed: int, progress: bool
-    ) -> None:
-        self.progress = progress
-        self.store, self.stored, self.about, self.seed = store, stored_stage(store, name), about, seed
+    def __init__(self, store: Store, name: str, about: Json, records: sample.Records, seed: int) -> None:
+        self.store, self.stored, self.about = store, stored_stage(store, name), about
         self.status = store.status(name)
-        self.keys = self._positions(sample.choose(self.status, about["raw_bytes"], records, seed))
+        self.keys = sample.choose(self.status, about["raw_bytes"], records, seed)
         self.lengths = stage_lengths(store, name, self.status)
         self.labels = store.dimensions
 
-    def _positions(self, numbers: Array) -> Array:
-        return sample.positions(numbers, self.status.shape)
-
-    def compose(self, grids: Mapping[str, Grid], client: Client | None) -> Json:
+    def compose(self, grids: Mapping[str, Grid], measure: Callable[..., Tally]) -> Json:
         counts = {status.name.lower(): int((self.status == status).sum()) for status in Status}
         fields = [self.store[name] for name in self.stored.stage.fields]
         numeric = [field for field in fields if field.declared.dtype not in ENCODED and len(self.keys)]
@@ -170,12 +158,12 @@ class StageSection:
             "map": self._map(),
             "reasons": findings.reasons(self.store.failures(self.stored.name)),
             "lengths": dict(self._lengths()) if len(self.keys) else {},
-            "fields": {field.name: self._field(field, grids.get(field.name), client) for field in numeric},
+            "fields": {field.name: self._field(field, grids.get(field.name), measure) for field in numeric},
         }
 
     def _map(self) -> Json:
         each, counts = findings.squares(self.status)
-        firsts = self.stored.keys(self._positions(np.arange(len(counts)) * each))
+        firsts = self.stored.keys(sample.positions(np.arange(len(counts)) * each, self.status.shape))
         squares = [
             {"first": first, **{status.name.lower(): row[status] for status in Status}}
             for first, row in zip(firsts, counts.tolist(), strict=True)
@@ -190,12 +178,10 @@ class StageSection:
             limit = self.stored.layout.lengths[axis].maximum
             yield axis, {**about, "limit": limit, "chart": figures.lengths(axis, built)}
 
-    def _field(self, field: StoredField, grid: Grid | None, client: Client | None) -> Json:
+    def _field(self, field: StoredField, grid: Grid | None, measure: Callable[..., Tally]) -> Json:
         sizes = dict(zip((*field.dims, *field.axes), field.shape, strict=True))
         sizes |= {axis: int(self.lengths[axis].max()) for axis in field.declared.ragged}
-        tally = measure(
-            self.store, field.name, sizes, self.keys, seed=self.seed, client=client, progress=self.progress
-        )
+        tally = measure(field.name, sizes, self.keys)
         records = tally.by_record(len(self.keys))
         odd_count, odd = findings.odd_records(
             records, tally.distances(records), by_size=is_float(field.dtype)
@@ -270,5 +256,5 @@ def _values(tally: Tally, nonfinite: int) -> Json:
 
 
 def _likeness(sums: Likeness) -> Json:
-    cosines, changes = sums.joined().means()
+    cosines, changes = sums.along(None).means()
     return {"pairs": int(sums.pairs.sum()), "cosine": _finite(cosines[0]), "change": _finite(changes[0])}

@@ -44,10 +44,8 @@ def draw(
     tried = [key | place for key in _records(field, keys, _RECORDS_TRIED) for place in places]
     if (grid := _best(field, grids, tried)) is None:
         return None
-    count = grid.frames * prod(
-        field.declared.sizes[list(field.axes).index(a)] for a in _frame_axes(field)[:1]
-    )
-    frames = _spaced(count, _FRAMES)
+    sizes = dict(zip(field.axes, field.declared.sizes, strict=True))
+    frames = _spaced(grid.frames * prod(sizes[axis] for axis in _frame_axes(field)[:1]), _FRAMES)
     records = _records(field, keys, _COLUMNS // len(frames))
     rows = {
         f"{varied} {labels[varied][place[varied]]}" if varied else "": [

@@ -23,13 +23,13 @@ Records = int | Literal["all"] | None
 
 
 def choose(status: Array, raw_bytes: int, records: Records, seed: int) -> Array:
-    """The sorted row-major numbers of a random sample of the done records, which hold `raw_bytes` in all."""
+    """The sorted `positions` of a random sample of the done records, which hold `raw_bytes` in all."""
     done = np.flatnonzero(status == Status.DONE)
     if records is None:
         records = min(DEFAULT_RECORDS, max(MIN_RECORDS, DEFAULT_BYTES * len(done) // max(1, raw_bytes)))
-    if records == "all" or records >= len(done):
-        return done
-    return np.sort(np.random.default_rng(seed).choice(done, records, replace=False))
+    if records != "all" and records < len(done):
+        done = np.sort(np.random.default_rng(seed).choice(done, records, replace=False))
+    return positions(done, status.shape)
 
 
 def positions(numbers: Array, shape: Sequence[int]) -> Array:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
+from typing import Self
 
 import numpy as np
 
@@ -15,28 +16,33 @@ _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 @dataclass
-class Sums:
-    """For each of several groups of values: how many are finite, their squares' sum and the largest size."""
+class _Groups:
+    """Arrays with an entry for each of several groups. All add up, but for a `peak`."""
+
+    @classmethod
+    def zeros(cls, *shape: int) -> Self:
+        return cls(*(np.zeros(shape) for _ in fields(cls)))
+
+    def add(self, other: Self, at: object = ...) -> None:
+        """Add `other` to the groups at the index `at`, which names none twice."""
+        for name, values in vars(self).items():
+            values[at] = (np.maximum if name == "peak" else np.add)(values[at], getattr(other, name))
+
+    def along(self, axis: int | None) -> Self:
+        """Join the groups along all other axes."""
+        rest = tuple(place for place in range(next(iter(vars(self).values())).ndim) if place != axis)
+        joined = ((np.max if name == "peak" else np.sum)(values, rest) for name, values in vars(self).items())
+        return type(self)(*map(np.atleast_1d, joined))
+
+
+@dataclass
+class Sums(_Groups):
+    """For each group of values: how many are finite, their squares' sum and the largest size."""
 
     count: Array
     squares: Array
     peak: Array
     nonfinite: Array
-
-    @classmethod
-    def zeros(cls, *shape: int) -> Sums:
-        return cls(*(np.zeros(shape) for _ in range(4)))
-
-    def add(self, other: Sums, at: object = ...) -> None:
-        """Add `other` to the groups at the index `at`, which names none twice."""
-        for name, values in vars(self).items():
-            values[at] = (np.maximum if name == "peak" else np.add)(values[at], getattr(other, name))
-
-    def along(self, axis: int | None) -> Sums:
-        """Join the groups along all other axes."""
-        rest = tuple(place for place in range(self.count.ndim) if place != axis)
-        joined = ((np.max if name == "peak" else np.sum)(values, rest) for name, values in vars(self).items())
-        return Sums(*map(np.atleast_1d, joined))
 
     @property
     def rms(self) -> Array:
@@ -100,27 +106,16 @@ class Values:
 
 
 @dataclass
-class Likeness:
+class Likeness(_Groups):
     """Sums over pairs of cells, for each of several groups of pairs."""
 
     pairs: Array
     cosines: Array
     changes: Array
 
-    @classmethod
-    def zeros(cls, size: int) -> Likeness:
-        return cls(*(np.zeros(size) for _ in range(3)))
-
-    def add(self, other: Likeness, at: object = ...) -> None:
-        for name, values in vars(self).items():
-            values[at] += getattr(other, name)
-
     def means(self) -> tuple[Array, Array]:
         """Each group's mean cosine and mean relative change."""
         return ratio(self.cosines, self.pairs), ratio(self.changes, self.pairs)
-
-    def joined(self) -> Likeness:
-        return Likeness(*(values.sum(keepdims=True) for values in vars(self).values()))
 
 
 class Tally:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -45,17 +46,17 @@ def read_views(
     for name, views in values.items():
         if not _holds_views(name, views):
             continue
-        if views[0].field.declared.dtype in ENCODED:
-            batch[name] = stack_views(views).values()
+        stack, field = stack_views(views), views[0].field.declared
+        if field.dtype in ENCODED:
+            batch[name] = stack.values()
             continue
-        stack = stack_views(views)
         stack.check_size()
         array, batch[name] = allocate(stack.shape, views[0].dtype)
         reads += stack.plan(array)
-        if views[0].field.declared.ragged and (always_mask or stack.kept or stack.padded):
+        if field.ragged and (always_mask or stack.kept or stack.padded):
             if MASK.format(name) in values:
                 raise UsageError(f"{MASK.format(name)!r} is the name of the mask of {name!r}: choose another")
-            sizes = [stack.cell_shape[place] for place in views[0].field.declared.ragged_places]
+            sizes = [stack.cell_shape[place] for place in field.ragged_places]
             batch[MASK.format(name)] = to_torch(mask(stack.mask_lengths(), sizes))
     run_reads(reads, threads)
     return batch
@@ -74,12 +75,8 @@ def _holds_views(name: str, values: Sequence[Any]) -> bool:
 
 def mask(lengths: Array, sizes: Sequence[int]) -> Array:
     """bool [..., *sizes] from lengths [..., axis]: True where there is data."""
-    inside = None
-    for axis, size in enumerate(sizes):
-        along = np.arange(size) < lengths[..., axis, None]
-        along = along.reshape(*lengths.shape[:-1], *(size if at == axis else 1 for at in range(len(sizes))))
-        inside = along if inside is None else inside & along
-    return np.asarray(inside)
+    ends = np.expand_dims(np.moveaxis(lengths, -1, 0), tuple(range(-len(sizes), 0)))
+    return np.asarray(reduce(np.logical_and, map(np.less, np.indices(sizes, sparse=True), ends)))
 
 
 def _is_numeric(value: Any) -> bool:
@@ -93,11 +90,8 @@ def stack_plain(name: str, values: Sequence[Any]) -> Any:
     kinds = set(map(type, values))
     if kinds <= {bool, int, float}:
         array = np.array(values)
-        return (
-            to_torch(array)
-            if array.dtype.kind in "bif" and (array.dtype.kind == "f") == (float in kinds)
-            else list(values)
-        )
+        exact = array.dtype.kind in "bif" and (array.dtype.kind == "f") == (float in kinds)
+        return to_torch(array) if exact else list(values)
     if not all(map(_is_numeric, values)):
         return list(values)
     tensors = [value if isinstance(value, torch.Tensor) else to_torch(np.array(value)) for value in values]

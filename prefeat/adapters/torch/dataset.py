@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -15,22 +14,12 @@ import numpy as np
 import torch
 
 from prefeat.adapters.torch.buffers import Allocate, BufferPool
-from prefeat.adapters.torch.collate import (
-    MASK,
-    Batch,
-    Sample,
-    columns,
-    mask,
-    pad_tensors,
-    read_views,
-    stack_plain,
-)
-from prefeat.common.arrays import Array, to_torch
+from prefeat.adapters.torch.collate import MASK, Batch, Sample, columns, pad_tensors, read_views, stack_plain
+from prefeat.common.arrays import Array
 from prefeat.common.errors import MissingError, UsageError
-from prefeat.common.fingerprints import fingerprint
 from prefeat.common.threads import default_threads
-from prefeat.store import Keys, Store, View, consistently, stack_views, stage_of
-from prefeat.store.schema import ENCODED
+from prefeat.store import Store, View, consistently, stack_views, stage_of
+from prefeat.store.schema import ENCODED, Field
 
 COMMIT_MAX_AGE_S = 5.0
 """How long training may go on reading a record that another process has replaced."""
@@ -101,11 +90,10 @@ class Dataset(torch.utils.data.Dataset[Batch]):
         """
 
         def read() -> Batch:
-            values = columns([self.views(index) for index in indices])
+            values = columns(list(map(self.views, indices)))
             tensors = read_views(values, allocate or self._buffers.for_batch(), threads or _threads())
-            return (
-                values | {n: stack_plain(n, rows) for n, rows in values.items() if n not in tensors} | tensors
-            )
+            plain = {name: stack_plain(name, rows) for name, rows in values.items() if name not in tensors}
+            return values | plain | tensors
 
         return consistently(read, max_age_s=COMMIT_MAX_AGE_S)
 
@@ -114,35 +102,29 @@ class Dataset(torch.utils.data.Dataset[Batch]):
         values = columns(samples)
         batch: Batch = {}
         for name, rows in values.items():
-            if name in self._ragged_axes:
-                batch[name] = pad_tensors(rows)
-                if (masks := values.get(MASK.format(name))) is None:
-                    places = self._ragged_axes[name]
-                    lengths = np.array([[row.shape[place] for place in places] for row in rows])
-                    batch[MASK.format(name)] = to_torch(mask(lengths, lengths.max(axis=0).tolist()))
-                else:
-                    batch[MASK.format(name)] = pad_tensors(masks)
+            field = self._fields.get(name)
+            if field and field.dtype in ENCODED:
+                batch[name] = rows
+            elif field and field.ragged:
+                shapes = ([row.shape[place] for place in field.ragged_places] for row in rows)
+                masks = values.get(MASK.format(name)) or [torch.ones(x, dtype=torch.bool) for x in shapes]
+                batch[name], batch[MASK.format(name)] = pad_tensors(rows), pad_tensors(masks)
             elif name not in batch:
-                batch[name] = rows if name in self._encoded else stack_plain(name, rows)
+                batch[name] = stack_plain(name, rows)
         return batch
 
     @cached_property
-    def _ragged_axes(self) -> dict[str, list[int]]:
-        fields = {name: view.field.declared for name, view in _views_of(self.views(0)).items()}
-        ragged = {name: x for name, x in fields.items() if x.ragged and name not in self._encoded}
-        return {name: field.ragged_places for name, field in ragged.items()}
-
-    @cached_property
-    def _encoded(self) -> set[str]:
-        views = _views_of(self.views(0))
-        return {name for name, view in views.items() if view.field.declared.dtype in ENCODED}
+    def _fields(self) -> dict[str, Field]:
+        return {name: view.field.declared for name, view in _views_of(self.views(0)).items()}
 
     def lengths(self, name: str | None = None) -> Array:
         """int64 [sample]: the ragged length of the view `name`, from commits alone.
 
         `name` may be left out if only one view is ragged. Ragged axes and kept labels multiply, padded.
         """
-        ragged = list(self._ragged_axes) if len(self) else [name or ""]
+        if not len(self):
+            return np.zeros(0, np.int64)
+        ragged = [name for name, x in self._fields.items() if x.ragged and x.dtype not in ENCODED]
         if name not in ragged and (name is not None or len(ragged) != 1):
             raise UsageError(
                 f"name the ragged view whose lengths count (by_length= of a Sampler), out of {ragged}"
@@ -155,22 +137,11 @@ class Dataset(torch.utils.data.Dataset[Batch]):
                 with suppress(UsageError):  # views that cannot be stacked are measured one by one
                     if not (stack := stack_views(views)).padded:
                         return np.asarray(stack.lengths().prod(axis=-1))
-            places = [len(views[0].kept) + place for place in self._ragged_axes[chosen]]
+            places = [len(views[0].kept) + place for place in self._fields[chosen].ragged_places]
             return np.array([prod(view.kept) * np.take(view.shape, places).prod() for view in views])
 
         runs = (range(len(self))[start : start + 4096] for start in range(0, len(self), 4096))
-        parts = [consistently(partial(measure, run), max_age_s=COMMIT_MAX_AGE_S) for run in runs]
-        return np.concatenate([np.zeros(0, np.int64), *parts])
-
-    @cached_property
-    def identity(self) -> str:
-        """A hash of the store's id and the keys, by which a saved position refuses other data."""
-        keys: list[Any]
-        if isinstance(self.keys, Keys):  # as pairs, since a fingerprint forgets the order of a dict
-            keys = [(name, list(labels)) for name, labels in self.keys.labels.items()]
-        else:
-            keys = list(self.keys)
-        return hashlib.sha256(self.store.id.encode() + fingerprint(keys)).hexdigest()[:32]
+        return np.concatenate([consistently(partial(measure, x), max_age_s=COMMIT_MAX_AGE_S) for x in runs])
 
     def _check_present(self) -> None:
         """Try evenly spread samples. If a stage that they read has any gap, try them all."""

@@ -85,11 +85,11 @@ class Loader:
         return self._transfer.start(self.collate(batch) if self.collate else batch)
 
     def __iter__(self) -> Iterator[Any]:
-        batches, advance = self.sampler.begin()
+        current = iter(self.sampler)
 
         def hand_out(finish: Callable[[], Any]) -> Any:
-            advance()
+            current.advance()
             return finish()
 
         with own_pool("load", self.prefetch, wait=False) as pool:
-            yield from map(hand_out, map_ahead(pool, self._read, batches, self.prefetch))
+            yield from map(hand_out, map_ahead(pool, self._read, current.batches, self.prefetch))

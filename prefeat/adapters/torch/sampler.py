@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import hashlib
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import astuple
+from dataclasses import astuple, dataclass
 from functools import cached_property
 from typing import Any
 
@@ -26,11 +27,24 @@ Progress = list[tuple[int, StepSize]]
 GroupBy = str | Sequence[str] | Callable[[Mapping[str, Any]], Hashable]
 
 
+@dataclass
+class Pass(Iterator[Sequence[Any]]):
+    """One pass. A reader that takes its `batches` ahead calls `advance` as it hands each one out."""
+
+    batches: Iterator[Sequence[Any]]
+    advance: Callable[[], None]
+
+    def __next__(self) -> Sequence[Any]:
+        batch = next(self.batches)
+        self.advance()
+        return batch
+
+
 class Epochs(ABC):
     """Passes over batches. A pass that is broken off starts again; only a full one ends its epoch."""
 
-    def __init__(self, size: StepSize) -> None:
-        self._size = size
+    def __init__(self, data: Dataset, size: StepSize) -> None:
+        self.data, self._size = data, size
         self.epoch = 0
         self._start: Progress = []
         self._progress: Progress = []
@@ -41,6 +55,13 @@ class Epochs(ABC):
 
     @abstractmethod
     def _identity(self) -> str: ...
+
+    @cached_property
+    def _data_hash(self) -> str:
+        """Of the store's id and the keys. As pairs, since a fingerprint forgets the order of a dict."""
+        keys = self.data.keys
+        listed = [(dim, list(x)) for dim, x in keys.labels.items()] if isinstance(keys, Keys) else list(keys)
+        return hashlib.sha256(self.data.store.id.encode() + fingerprint(listed)).hexdigest()[:32]
 
     def __len__(self) -> int:
         """The batches in a whole pass of this epoch."""
@@ -69,15 +90,14 @@ class Epochs(ABC):
             )
         self._start = self._progress = progress
 
-    def begin(self) -> tuple[Iterator[Sequence[Any]], Callable[[], None]]:
-        """A pass's batches, which may be taken ahead, and a function to call as each is handed out."""
+    def __iter__(self) -> Pass:
         epoch, earlier, first = self.epoch, self._start, 0
         if earlier and earlier[-1][1] == self._size:
             earlier, first = earlier[:-1], earlier[-1][0]
         count, batch = self._batches(earlier)
         if self._start and first >= count:  # too few samples were left for the new number of ranks
             self.set_epoch(epoch + 1)
-            return self.begin()
+            return iter(self)
         self._progress = self._start
         steps = iter(range(first + 1, count + 1))
 
@@ -87,13 +107,7 @@ class Epochs(ABC):
             else:
                 self._progress = [*earlier, (step, self._size)]
 
-        return map(batch, range(first, count)), advance
-
-    def __iter__(self) -> Iterator[Sequence[Any]]:
-        batches, advance = self.begin()
-        for batch in batches:
-            advance()
-            yield batch
+        return Pass(map(batch, range(first, count)), advance)
 
 
 class Sampler(Epochs):
@@ -133,13 +147,11 @@ class Sampler(Epochs):
         locality: int | None = None,
     ) -> None:
         self.rank, self.world_size = _rank_and_world(rank, world_size)
-        limits = {
-            "batch_size": 1 if batch_size is max_tokens is None else batch_size,
-            "max_tokens": max_tokens,
-        }
-        counts = (None if value is None else check_count(value, name) for name, value in limits.items())
-        super().__init__(StepSize(self.world_size, *counts))
-        self.data, self.seed = data, check_count(seed, "seed", 0, 1 << 64)
+        if batch_size is not None or max_tokens is None:
+            batch_size = check_count(1 if batch_size is None else batch_size, "batch_size")
+        max_tokens = None if max_tokens is None else check_count(max_tokens, "max_tokens")
+        super().__init__(data, StepSize(self.world_size, batch_size, max_tokens))
+        self.seed = check_count(seed, "seed", 0, 1 << 64)
         lengths = None if by_length is False and max_tokens is None else _lengths(data, by_length, max_tokens)
         records = None if locality is None else _codes(data, _record_dims(data))
         locality = None if locality is None else check_count(locality, "locality")
@@ -171,7 +183,7 @@ class Sampler(Epochs):
 
     @cached_property
     def _hash(self) -> str:
-        return fingerprint([self.data.identity, self.seed, vars(self._recipe)]).hex()
+        return fingerprint([self._data_hash, self.seed, vars(self._recipe)]).hex()
 
     def _identity(self) -> str:
         return self._hash
@@ -181,25 +193,21 @@ class FixedBatches(Epochs):
     """The user's own index lists, which are taken anew from them in each epoch."""
 
     def __init__(self, data: Dataset, batches: Iterable[Sequence[Any]]) -> None:
-        super().__init__(StepSize(1, None, None))
-        self._data, self._given = data, list(batches) if isinstance(batches, Iterator) else batches
+        super().__init__(data, StepSize(1, None, None))
+        self._given = list(batches) if isinstance(batches, Iterator) else batches
         self._listed: tuple[int, list[list[Any]]] | None = None
         self._hash, self._told = "", 0
         sources = (batches, getattr(batches, "sampler", None))
         self._sources: list[Any] = [source for source in sources if hasattr(source, "set_epoch")]
 
-    def _follow_sources(self) -> None:
-        """Loops written for torch call `set_epoch` on their own sampler."""
-        for source in self._sources:
-            if (epoch := getattr(source, "epoch", self._told)) != self._told:
-                self.set_epoch(epoch)
-
-    def begin(self) -> tuple[Iterator[Sequence[Any]], Callable[[], None]]:
+    def __iter__(self) -> Pass:
         self._list()
-        return super().begin()
+        return super().__iter__()
 
     def _list(self) -> list[list[Any]]:
-        self._follow_sources()
+        for source in self._sources:  # loops written for torch call `set_epoch` on their own sampler
+            if (epoch := getattr(source, "epoch", self._told)) != self._told:
+                self.set_epoch(epoch)
         if self._listed is None or self._listed[0] != self.epoch:
             self._told = self.epoch
             for source in self._sources:
@@ -218,7 +226,7 @@ class FixedBatches(Epochs):
 
     def _identity(self) -> str:
         batches = self._list()
-        self._hash = self._hash or fingerprint([self._data.identity, batches]).hex()
+        self._hash = self._hash or fingerprint([self._data_hash, batches]).hex()
         return self._hash
 
 

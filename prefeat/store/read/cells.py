@@ -60,9 +60,8 @@ class FieldReader:
         explained = ledger.commit.files and stage.open(layout, ledger)
         if not explained and stage.storage.exists(layout.path(ledger.shard)):
             lost = stage.log(ledger.shard).path(ledger.commit.generation + 1)
-            stage.doubt(
-                layout, ledger, self.describe(positions), f"is damaged, or has lost its commit {lost}"
-            )
+            problem = f"is damaged, or has lost its commit {lost}"
+            stage.doubt(layout, ledger, self.describe(positions), problem)
 
     def refuse_absent(self, positions: Sequence[int], ledger: Ledger, slot: int) -> NoReturn:
         what, stage = self.describe(positions), self.stage
@@ -115,9 +114,7 @@ class Selection:
     def empty_shape(self) -> Shape:
         """A cell's shape with its ragged axes empty."""
         field = self.field.layout.field
-        extent = tuple(
-            0 if axis in field.ragged else size for axis, size in zip(field.axes, field.sizes, strict=True)
-        )
+        extent = tuple(size if isinstance(size, int) else 0 for size in field.axes.values())
         return self._box(extent)[0]
 
     def _box(self, extent: Shape) -> tuple[Shape, Origin]:

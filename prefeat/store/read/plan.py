@@ -126,10 +126,8 @@ class Stack:
             field, shape, origin = cell.field, cell.shape, cell.origin
             layout = field.layout
             if (shape, origin, layout) != last:
-                last, parts = (
-                    (shape, origin, layout),
-                    pieces(shape, origin, layout.tile, layout.grid, row_shape),
-                )
+                last = shape, origin, layout
+                parts = pieces(shape, origin, layout.tile, layout.grid, row_shape)
             base = row * cell_bytes
             if shape != self.cell_shape:
                 rest = flat[base + prod(shape) * item : base + cell_bytes]
@@ -143,18 +141,14 @@ class Stack:
                 at = number + piece.tile
                 if (offset := places[2 * at]) == NO_TILE:
                     cell.doubt("lacks a tile that its commit promises")
-                if piece.start < 0:
-                    reads.append(TileRead(file, offset, places[2 * at + 1], crcs[at], cell, rows[row], piece))
-                else:
-                    start = base + piece.start * item
-                    target = flat[start : start + piece.items * item]
-                    reads.append(TileRead(file, offset, places[2 * at + 1], crcs[at], cell, target, None))
+                start = base + piece.start * item
+                target = rows[row] if piece.start < 0 else flat[start : start + piece.items * item]
+                scatter = piece if piece.start < 0 else None
+                reads.append(TileRead(file, offset, places[2 * at + 1], crcs[at], cell, target, scatter))
         return reads
 
     def _open_files(self) -> dict[tuple[FieldReader, Ledger], tuple[File, ShardIndex]]:
         wanted = {(cell.field, cell.ledger): cell for cell in self.cells if cell}
-        if not wanted:
-            return {}
         storage = self._first.field.stage.storage
         return dict(zip(wanted, storage.map(_hold, wanted.values()), strict=True))
 

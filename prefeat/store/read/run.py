@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -20,12 +21,14 @@ from prefeat.store.commits.stage import BAD_TILE
 from prefeat.store.format import codec
 from prefeat.store.format.tiles import Piece
 from prefeat.store.read.cells import Cell
-from prefeat.store.storage.file import CRC, File
+from prefeat.store.storage.file import CRC, File, with_crc
 
 _GROUP_BYTES = 1 << 20
 _WAVE_BYTES = 256 << 20
 _SMALL_TILE_BYTES = 32 << 10  # below this, threads only fight over the GIL
 _MANY_TILES = 8
+_SOUND = crc32c(with_crc(b""))
+"""The checksum of any bytes that end in their own."""
 
 
 @dataclass(slots=True)
@@ -55,7 +58,7 @@ def run_reads(reads: Sequence[TileRead], threads: int) -> None:
             share_work(_run_singly, groups, threads)
             continue
         for group in groups:
-            for _, alike in itertools.groupby(group, lambda read: read.cell.field):
+            for _, alike in itertools.groupby(group, attrgetter("cell.field")):
                 _run_small(list(alike))
 
 
@@ -98,13 +101,12 @@ def _run_small(reads: Sequence[TileRead]) -> None:
     field = reads[0].cell.field
     layout, many = field.layout, len(reads) >= _MANY_TILES
     turn = _small_reads() if many and field.stage.storage.is_local else nullcontext()
-    if not many or not layout.compress or any(read.piece for read in reads):
-        with turn:
-            _run_singly(reads)
-        return
-    sizes = np.array([read.size for read in reads])
-    stored, start = _scratch.of(int(sizes.sum())), 0
     with turn:
+        if not many or not layout.compress or any(map(attrgetter("piece"), reads)):
+            _run_singly(reads)
+            return
+        sizes = np.array([read.size for read in reads])
+        stored, start = _scratch.of(int(sizes.sum())), 0
         for read in reads:
             _fetch(read, stored[start : (start := start + read.size)])
     starts, sizes, targets = sizes.cumsum() - sizes, sizes - CRC.size, [read.target for read in reads]
@@ -136,8 +138,8 @@ def _fetch(read: TileRead, rest: memoryview, head: memoryview | None = None) -> 
         count = read.file.read_into((rest,) if head is None else (head, rest), read.offset)
     except OSError as error:
         read.cell.doubt(error)
-    found = crc32c(rest[:-4]) if head is None else crc32c(rest[:-4], crc32c(head))
-    if count != read.size or found != read.crc or found != CRC.unpack_from(rest, len(rest) - 4)[0]:
+    found = crc32c(rest) if head is None else crc32c(rest, crc32c(head))
+    if count != read.size or found != _SOUND or read.crc != CRC.unpack_from(rest, len(rest) - 4)[0]:
         read.cell.doubt(BAD_TILE)
 
 
