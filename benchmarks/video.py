@@ -3,22 +3,27 @@
 python benchmarks/video.py                # encodes 720p clips with a GOP of 250 and of 30
 python benchmarks/video.py a.mp4 b.webm   # your own files
 python benchmarks/video.py --memory       # a ten-second file against a two-hour one
+python benchmarks/video.py --cuts         # how many cut files pass for shorter videos
 """
 
 import argparse
 import multiprocessing
 import resource
 import statistics
+import sys
 import tempfile
 import time
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import av
 import numpy as np
 from av.video.reformatter import VideoReformatter
 
-from prefeat.processing.video.window import decode_window
+from prefeat import InputError
+from prefeat.processing.video import decode_window
 
 
 def encode(path: Path, frames: int, gop: int, size: tuple[int, int] = (1280, 720)) -> Path:
@@ -102,6 +107,29 @@ def memory(folder: Path, n: int) -> None:
             pool.apply(report_memory, (path, n))
 
 
+def cuts(folder: Path) -> None:
+    """Of 100 random cuts in each container, those that give a window and no error."""
+    sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+    from clips import CONTAINERS, write_clip
+
+    def unnoticed(path: Path, data: bytes, ends: np.ndarray) -> int:
+        count = 0
+        for end in ends:
+            path.write_bytes(data[:end])
+            with suppress(InputError):
+                count += decode_window(path, 2).count != 60
+        return count
+
+    rng = np.random.default_rng(0)
+    others = {"a.dv": {"codec": "dvvideo", "size": (720, 576)}, "a.nut": {}, "a.h264": {}}
+    for name, options in (CONTAINERS | others).items():
+        data = write_clip(folder / name, 60, **{"size": (160, 96)} | options).read_bytes()
+        ends = rng.integers(len(data) // 4, len(data) * 95 // 100, 100)
+        with patch("prefeat.processing.video.file.declared_size", return_value=0):
+            alone = unnoticed(folder / name, data, ends)
+        print(f"{name:16} FFmpeg alone {alone:3}, with the framing {unnoticed(folder / name, data, ends):3}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("files", nargs="*", type=Path)
@@ -111,8 +139,12 @@ def main() -> None:
     )
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--memory", action="store_true")
+    parser.add_argument("--cuts", action="store_true")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
+        if args.cuts:
+            cuts(Path(name))
+            return
         if args.memory:
             memory(Path(name), args.window)
             return

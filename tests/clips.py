@@ -7,6 +7,28 @@ from fractions import Fraction
 import av
 import numpy as np
 
+# The options of `write_clip` for each container whose framing shows a cut.
+CONTAINERS = {
+    "index_last.mp4": {},
+    "index_first.mp4": {"container_options": {"movflags": "faststart"}},
+    "fragments.mp4": {"container_options": {"movflags": "frag_keyframe+empty_moov"}},
+    "a.mkv": {},
+    "live.mkv": {"container_options": {"live": "1"}},
+    "a.webm": {"codec": "libvpx"},
+    "a.avi": {"codec": "mpeg4"},
+    "a.flv": {},
+    "a.ts": {},
+    "a.m2ts": {},
+    "a.wmv": {"codec": "wmv2"},
+    "a.ivf": {"codec": "libvpx"},
+    "a.ogv": {"codec": "libvpx"},
+    "a.mpg": {"codec": "mpeg1video"},
+    "a.vob": {"codec": "mpeg2video"},
+    "a.mxf": {"codec": "mpeg2video"},
+    "a.y4m": {"codec": "rawvideo"},
+    "a.gif": {"codec": "gif", "pix_fmt": "rgb8"},
+}
+
 
 def pictures(frames, size, seed=0):
     """Yield uint8 `[H, W, 3]` pictures of a drifting texture. No two are alike, nor those of two seeds."""

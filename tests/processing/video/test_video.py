@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import av
 import numpy as np
 import pytest
-from clips import pictures, write_clip
+from clips import CONTAINERS, pictures, write_clip
 
 from prefeat.common.errors import InputError, UsageError
 from prefeat.processing.video.window import (
@@ -182,31 +182,9 @@ def test_a_short_clip_is_refused(clip):
     refused(clip, "found 30", n=10**12, spread=True)
 
 
-CUT = {
-    "index_last.mp4": {},
-    "index_first.mp4": {"container_options": {"movflags": "faststart"}},
-    "fragments.mp4": {"container_options": {"movflags": "frag_keyframe+empty_moov"}},
-    "a.mkv": {},
-    "live.mkv": {"container_options": {"live": "1"}},
-    "a.webm": {"codec": "libvpx"},
-    "a.avi": {"codec": "mpeg4"},
-    "a.flv": {},
-    "a.ts": {},
-    "a.m2ts": {},
-    "a.wmv": {"codec": "wmv2"},
-    "a.ivf": {"codec": "libvpx"},
-    "a.ogv": {"codec": "libvpx"},
-    "a.mpg": {"codec": "mpeg1video"},
-    "a.vob": {"codec": "mpeg2video"},
-    "a.mxf": {"codec": "mpeg2video"},
-    "a.y4m": {"codec": "rawvideo"},
-    "a.gif": {"codec": "gif", "pix_fmt": "rgb8"},
-}
-
-
-@pytest.mark.parametrize("name", CUT)
+@pytest.mark.parametrize("name", CONTAINERS)
 def test_a_truncated_file_is_refused(tmp_path, name):
-    path = write_clip(tmp_path / name, 60, **CUT[name])
+    path = write_clip(tmp_path / name, 60, **CONTAINERS[name])
     assert decode_window(path, 4).count == 60
     data = path.read_bytes()
     for share in (0, 0.01, 0.3, 0.5, 0.7, 0.9):
@@ -216,14 +194,14 @@ def test_a_truncated_file_is_refused(tmp_path, name):
 
 @pytest.mark.parametrize("name", ["index_first.mp4", "a.mkv", "a.avi"])
 def test_a_cut_between_two_frames_is_refused(tmp_path, name):
-    path = write_clip(tmp_path / name, 60, **CUT[name])
+    path = write_clip(tmp_path / name, 60, **CONTAINERS[name])
     os.truncate(path, packet_spans(path)[48][0])
     refused(path, "truncated")
 
 
 @pytest.mark.parametrize("name", ["index_last.mp4", "a.mkv", "a.avi"])
 def test_a_trailer_is_no_truncation(tmp_path, name):
-    path = write_clip(tmp_path / name, **CUT[name])
+    path = write_clip(tmp_path / name, **CONTAINERS[name])
     path.write_bytes(path.read_bytes() + b"notes that a camera appended")
     assert decode_window(path, 4).count == 30
 
@@ -283,7 +261,7 @@ def test_streams_that_appear_in_mid_file_are_ignored(tmp_path):
 
 def test_random_damage_gives_a_window_or_an_input_error(tmp_path):
     rng, outcomes = np.random.default_rng(0), set()
-    for name, options in CUT.items():
+    for name, options in CONTAINERS.items():
         data = np.fromfile(write_clip(tmp_path / name, **options), np.uint8)
         for _ in range(15):
             broken = data.copy()
