@@ -10,7 +10,11 @@ from numpy.typing import NDArray
 
 @dataclass(frozen=True, eq=False)
 class Window:
-    """Frames of one video, in display order."""
+    """Frames of one video, in display order.
+
+    Example:
+        Window(np.zeros((2, 48, 64, 3), np.uint8), indices=[49, 50], count=100)
+    """
 
     frames: NDArray[np.uint8] = field(repr=False)
     """RGB, uint8 `[n, H, W, 3]`, contiguous and owned by the caller."""

@@ -28,9 +28,17 @@ def decode_window(
 ) -> Window:
     """Decode the `n` central frames of a local file, with the same bits as a full decode gives.
 
-    `stride` is the distance between frames, and `spread` spaces them evenly over the whole clip instead.
-    `stream` picks a video stream, counted from 0 without cover art. `rotate` turns and mirrors frames as
-    a player would. `strict` decodes every frame, so that damage outside the window is an error too.
+    Args:
+        path: The file.
+        n: How many frames.
+        stride: The distance between them.
+        spread: Space them evenly over the whole clip instead.
+        stream: Which video stream, counted from 0 without cover art.
+        rotate: Turn and mirror frames as a player would.
+        strict: Decode every frame, so that damage outside the window is an error too.
+
+    Example:
+        decode_window("clip.mp4", 16, stride=2).frames  # uint8 [16, H, W, 3]
     """
     window_rule(n, stride=stride, spread=spread, stream=stream, rotate=rotate)
     _require_pyav()
@@ -43,7 +51,14 @@ def decode_window(
 
 
 def window_indices(count: int, n: int, *, stride: int = 1, spread: bool = False) -> list[int]:
-    """The ascending positions of a window's `n` frames in a clip of `count`. Too short is an `InputError`."""
+    """The ascending positions of a window's `n` frames in a clip of `count`. Too short is an `InputError`.
+
+    Args:
+        count: The clip's frames. The other arguments are those of `decode_window`.
+
+    Example:
+        window_indices(100, 4)  # [48, 49, 50, 51]
+    """
     window_rule(n, stride=stride, spread=spread)
     count, n, stride = int(count), int(n), int(stride)
     span = (n - 1) * stride + 1
@@ -60,7 +75,14 @@ def window_indices(count: int, n: int, *, stride: int = 1, spread: bool = False)
 def window_rule(
     n: int, *, stride: int = 1, spread: bool = False, stream: int | None = None, rotate: bool = True
 ) -> dict[str, Any]:
-    """Check the options, and describe as JSON all that decides a window's pixels but `decoder_versions`."""
+    """Check the options, and describe as JSON all that decides a window's pixels but `decoder_versions`.
+
+    Args:
+        n: This and the others are those of `decode_window`.
+
+    Example:
+        contract = {"window": window_rule(64, stride=2), "decoder": decoder_versions()}
+    """
     check_count(n, "n")
     check_count(stride, "stride")
     if stream is not None:
@@ -78,7 +100,11 @@ def window_rule(
 
 
 def decoder_versions() -> dict[str, str]:
-    """The versions of PyAV and FFmpeg, between which pixels may differ. This loads PyAV."""
+    """The versions of PyAV and FFmpeg, between which pixels may differ. This loads PyAV.
+
+    Example:
+        decoder_versions()["pyav"]  # "18.1.0"
+    """
     _require_pyav()
     import av
 

@@ -2,46 +2,68 @@
 
 from __future__ import annotations
 
+import copy
 import logging
 import operator
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import closing
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from prefeat.adapters.torch.buffers import Allocate
 from prefeat.adapters.torch.collate import Batch, Sample, check_not_empty, stack_plain
 from prefeat.adapters.torch.dataset import Dataset, is_batch
 from prefeat.adapters.torch.transfer import Device
-from prefeat.adapters.workloads.videos.manifest import open_to_fill, open_to_serve
+from prefeat.adapters.workloads.videos.manifest import declare_manifest, served_manifest
 from prefeat.adapters.workloads.videos.misses import Miss, decode_miss, is_lasting
 from prefeat.common.arrays import to_torch
-from prefeat.common.errors import InputError, LabelError, MissingError, RefusedError, StaleError, UsageError
+from prefeat.common.errors import (
+    ContractError,
+    InputError,
+    LabelError,
+    MissingError,
+    RefusedError,
+    StaleError,
+    UsageError,
+)
 from prefeat.common.fingerprints import FINGERPRINT_BYTES
 from prefeat.common.threads import default_threads, share_work
+from prefeat.processing.build.plan import BuildPlan
 from prefeat.processing.models.video import VideoTeacher
 from prefeat.store import (
     Keys,
     Location,
-    Record,
     Store,
-    Writer,
     begin_record,
+    find_labels,
+    find_store,
+    open,
     stage_of,
     stage_writer,
     stale_error,
+    stored_stage,
 )
-from prefeat.store.schema import Label, RecordState, Status, as_label, describe_some
+from prefeat.store.schema import Label, RecordState, Stage, Status, as_label, describe_some
 
 MAX_STAND_INS = 200
 """How many other clips are tried in the place of one that cannot be used."""
 
+_log = logging.getLogger("prefeat")
 _LISTS = ("sample_id", "video_name", "caption", "cache_key", "miss")
 _TENSORS = ("index", "hit", "stand_in")
+
+
+class _Clip(NamedTuple):
+    """One content of one row's video."""
+
+    row: int
+    fingerprint: bytes
+
+
+_Outcome = tuple[_Clip, torch.Tensor | InputError]
 
 
 def _sample(store: Store, case: Label, *, field: str) -> Sample:
@@ -51,10 +73,22 @@ def _sample(store: Store, case: Label, *, field: str) -> Sample:
 class VideoCache(Dataset):
     """Clips whose features are read if they are stored. Others are decoded, and `fill` computes them.
 
-    `store`, `teacher` and `inputs` are those of `prefeat.build`. Without a teacher, the cache serves `stage`
-    alone, and clips that are not built are reported here unless `check=False`. A clip that cannot be used is
-    recorded as failed, and another stands in for it. A video that has changed raises, unless `refresh`.
-    `weights_sha256` and `contract_hash` refuse any other.
+    A clip that cannot be used is recorded as failed, and another stands in for it.
+
+    Args:
+        store: As for `prefeat.build`.
+        teacher: Without one, the cache only serves what is stored.
+        inputs: The manifest, as for `prefeat.build`. To serve, it defaults to the store's own table.
+        stage: The stage to serve, if the store has several.
+        refresh: Take a video that has changed as a miss, and not as an error.
+        check: Without a teacher, raise now if a clip was never computed.
+        weights_sha256: Refuse a teacher or store with other weights.
+        contract_hash: Refuse one with another contract.
+
+    Example:
+        cache = VideoCache("cache.zarr", pf.VideoTeacher.vjepa2(), "clips.csv")
+        for batch in pf.Loader(cache, pf.Sampler(cache, batch_size=4)):
+            features = cache.fill(batch)
     """
 
     def __init__(
@@ -73,17 +107,21 @@ class VideoCache(Dataset):
         if teacher is None and refresh:
             raise UsageError("refresh=True needs a teacher, to compute the features of changed videos")
         if teacher is None:
-            self._clips = open_to_serve(store, stage, inputs, pins)
+            store = store if isinstance(store, Store) else open(store)
+            declared = _checked(stored_stage(store, stage).stage, pins)
+            self._clips = served_manifest(store, declared.name, inputs)
         elif stage is None:
-            self._clips, teacher = open_to_fill(store, teacher, inputs, pins)
+            teacher = _copy_for(find_store(store), teacher)
+            declared = _checked(teacher.stage, pins)
+            store, self._clips = declare_manifest(BuildPlan(store, teacher, inputs))
         else:
             raise UsageError("a teacher names its own stage: give stage= to the teacher, not to the cache")
         self._teacher, self._refresh, self._loaded = teacher, refresh, False
-        declared = self._clips.store.stages[self._clips.stage]
-        self.contract_hash: str = declared.contract_hash
+        self.contract_hash, self._stage = declared.contract_hash, declared.name
         (self._field,) = declared.fields
+        self._positions = find_labels(store, "case", self._clips.ids)
         keys = Keys({"case": self._clips.ids})
-        super().__init__(self._clips.store, partial(_sample, field=self._field), keys, check=False)
+        super().__init__(store, partial(_sample, field=self._field), keys, check=False)
         if check and teacher is None:
             self._check_built()
 
@@ -92,9 +130,7 @@ class VideoCache(Dataset):
         return self.__dict__ | {"_loaded": False}
 
     def _check_built(self) -> None:
-        missing = np.flatnonzero(
-            self.store.status(self._clips.stage)[self._clips.positions] == Status.MISSING
-        )
+        missing = np.flatnonzero(self.store.status(self._stage)[self._positions] == Status.MISSING)
         if len(missing):
             some = describe_some([self.keys[index] for index in missing[:10]], len(missing))
             raise MissingError(
@@ -110,18 +146,16 @@ class VideoCache(Dataset):
         item = self._item(index)
         return item | super().__getitem__(item["index"]) if item["hit"] else item
 
-    def batch(
-        self, indices: Sequence[Any], *, allocate: Allocate | None = None, threads: int | None = None
-    ) -> Any:
+    def batch(self, indices: Sequence[Any], **options: Any) -> Any:
         """The items' values by name, and `hit_features` [hit, block, ...] for those that were stored."""
         items: list[Any] = [None] * len(indices)
 
         def find(row: int) -> None:
             items[row] = self._item(indices[row])
 
-        share_work(find, range(len(items)), threads or default_threads())
+        share_work(find, range(len(items)), options.get("threads") or default_threads())
         hits = [item["index"] for item in items if item["hit"]]
-        return self._join(items, self._read(hits, allocate=allocate, threads=threads))
+        return self._join(items, self._read(hits, **options))
 
     def collate(self, samples: Sequence[Sample]) -> Batch:
         hits = [item["features"] for item in samples if item["hit"]]
@@ -143,50 +177,43 @@ class VideoCache(Dataset):
     def _item(self, index: Any) -> Batch:
         """The clip at `index`, or the first that can be used of a sequence that only `index` decides."""
         index = range(len(self))[operator.index(index)]
-        try:
-            return self._look_up(index) | {"stand_in": False}
-        except InputError as error:
-            reason = str(error)
+        if isinstance(item := self._look_up(index), dict):
+            return item | {"stand_in": False}
         others = np.random.default_rng(index).choice(len(self), min(len(self), MAX_STAND_INS), replace=False)
-        for other in others[others != index].tolist():
-            try:
-                return self._look_up(other) | {"stand_in": True}
-            except InputError:
-                continue
+        for other in map(self._look_up, others[others != index].tolist()):
+            if isinstance(other, dict):
+                return other | {"stand_in": True}
         raise InputError(
             f"the clip {self._clips.ids[index]!r} cannot be used, nor can any of the "
-            f"{(others != index).sum()} that were tried in its place: {reason}"
+            f"{(others != index).sum()} that were tried in its place: {item}"
         )
 
-    def _look_up(self, index: int) -> Batch:
-        """An item without its features. An `InputError` says why the clip cannot be used."""
-        with _warning_if_unusable(self._clips.ids[index]):
-            found = self._clips.fingerprint(index)
-        record = self._record(index)
-        found = found or record.fingerprint
-        if record.status == Status.FAILED and record.fingerprint == found:
-            raise InputError(record.reason)
-        hit = record.is_current(found)
-        if record.is_stale(found) and not self._refresh:
-            raise stale_error(self._clips.stage, [dict(self.keys[index])], 1)
-        miss = None if hit else self._decode(index, found)
-        key = self._cache_key(index, found)
-        return self._clips.describe(index) | {"cache_key": key, "hit": hit, "miss": miss}
-
-    def _record(self, index: int) -> RecordState:
-        return stage_of(self.store[self._field]).state([self._clips.positions.item(index)])
-
-    def _decode(self, index: int, fingerprint: bytes) -> Miss:
-        teacher, path = self._teacher, self._clips.path(index)
-        if teacher is None or path is None:
-            raise InputError("it is not in the cache, which has no teacher")
+    def _look_up(self, index: int) -> Batch | str:
+        """An item without its features, or the reason why the clip cannot be used."""
         try:
-            with _warning_if_unusable(self._clips.ids[index]):
-                return decode_miss(teacher, path)
+            found, state = self._clips.fingerprint(index), self._state(index)
+            clip = _Clip(index, found or state.fingerprint)
+            if state.status == Status.FAILED and state.fingerprint == clip.fingerprint:
+                return str(state.reason)
+            if state.is_stale(clip.fingerprint) and not self._refresh:
+                raise stale_error(self._stage, [dict(self.keys[index])], 1)
+            if not (hit := state.is_current(clip.fingerprint)) and self._teacher is None:
+                return "it is not in the cache, which has no teacher"
+            miss = None if hit else self._decode(clip)
+        except InputError as error:
+            _log.warning("another clip stands in for %r: %s", self._clips.ids[index], error)
+            return str(error)
+        return self._clips.describe(index) | {"cache_key": self._cache_key(clip), "hit": hit, "miss": miss}
+
+    def _state(self, index: int) -> RecordState:
+        return stage_of(self.store[self._field]).state([self._positions.item(index)])
+
+    def _decode(self, clip: _Clip) -> Miss:
+        try:
+            return decode_miss(self._require_teacher(), self._clips.path(clip.row))
         except InputError as error:
             if is_lasting(error):
-                with self._writer() as writer:
-                    self._begin(writer, index, fingerprint).fail(str(error))
+                self._store([(clip, error)])
             raise
 
     # Publishing: in the trainer.
@@ -194,8 +221,11 @@ class VideoCache(Dataset):
     def fill(self, batch: Mapping[str, Any], device: Device | None = None) -> torch.Tensor:
         """Compute and publish the batch's misses, and give all its features as [batch, block, ...].
 
-        They are the stored bits, on `device` or else where the Loader put the batch. The first miss loads
-        the teacher onto that device. When this returns, every rank finds these clips stored.
+        They are the stored bits. When this returns, every rank finds these clips stored.
+
+        Args:
+            batch: From a Loader, or from a DataLoader with the cache's `collate`.
+            device: Where the features go, and the teacher at the first miss. By default, where the batch is.
         """
         if not isinstance(batch, Mapping) or "hit_features" not in batch:
             raise UsageError(
@@ -205,89 +235,105 @@ class VideoCache(Dataset):
         missed = [row for row, miss in enumerate(batch["miss"]) if miss]
         if not missed:
             return hits
-        keys = [self._parse(batch["sample_id"][row], batch["cache_key"][row]) for row in missed]
-        self._compute({key: batch["miss"][row] for key, row in zip(keys, missed, strict=True)}, hits.device)
+        clips = [self._parse(batch["sample_id"][row], batch["cache_key"][row]) for row in missed]
+        self._store(self._compute(dict(zip(clips, filter(None, batch["miss"]), strict=True)), hits.device))
         features = hits.new_empty((len(batch["miss"]), *hits.shape[1:]))
         features[[row for row, miss in enumerate(batch["miss"]) if not miss]] = hits
         # Read back, since the store rounds, and keeps the features of whichever rank was first.
-        features[missed] = self._read([index for index, _ in keys]).to(hits.device)
+        features[missed] = self._read([clip.row for clip in clips]).to(hits.device)
         return features
 
     def publish(self, sample_id: Label, cache_key: str, features: torch.Tensor) -> None:
-        """Store [block, ...] features that you computed for a miss. Any that are there already stand."""
-        teacher, key = self._require_teacher(), self._parse(sample_id, cache_key)
+        """Store features that you computed for a miss. Any that are there already stand.
+
+        Args:
+            sample_id: The item's.
+            cache_key: The item's.
+            features: [block, ...], as `fill` would give them.
+        """
+        teacher, clip = self._require_teacher(), self._parse(sample_id, cache_key)
         if len(features) != len(teacher.blocks):
             raise RefusedError(
                 f"the features of {sample_id!r} have the shape {tuple(features.shape)}, "
                 f"and the cache takes {self.store[self._field].shape[1:]}, with the blocks first"
             )
-        with self._writer() as writer:
-            self._put(writer, *key, features)
+        self._store([(clip, features)])
 
-    def _compute(self, misses: Mapping[tuple[int, bytes], Miss], device: torch.device) -> None:
+    def _compute(self, misses: Mapping[_Clip, Miss], device: torch.device) -> Iterable[_Outcome]:
         teacher = self._require_teacher()
-        left = [key for key in misses if not self._record(key[0]).is_current(key[1])]
-        # The trainer's autocast must not reach the features, nor loading the model its random numbers.
-        with self._writer() as writer, torch.autocast(device.type, enabled=False):
-            if left and not self._loaded:
-                with torch.random.fork_rng(devices=[]):
+        left = [clip for clip in misses if not self._state(clip.row).is_current(clip.fingerprint)]
+        for start in range(0, len(left), teacher.batch_size):
+            clips = left[start : start + teacher.batch_size]
+            # The trainer's autocast must not reach the features, nor loading the model its random numbers.
+            with torch.autocast(device.type, enabled=False), torch.random.fork_rng(devices=[]):
+                if not self._loaded:
                     teacher.load(str(device))
-                self._loaded = True
-            for start in range(0, len(left), teacher.batch_size):
-                keys = left[start : start + teacher.batch_size]
-                for key, features in zip(
-                    keys, teacher.features([misses[k].pixels for k in keys]), strict=True
-                ):
-                    self._put(writer, *key, features)
+                    self._loaded = True
+                features = teacher.features([misses[clip].pixels for clip in clips])
+            yield from zip(clips, features, strict=True)
 
-    def _put(self, writer: Writer, index: int, fingerprint: bytes, features: torch.Tensor) -> None:
-        if self._clips.fingerprint(index) != fingerprint:
-            raise StaleError(
-                f"{self._clips.path(index)} has changed since it was decoded, so its features were not "
-                "stored. Load the clip again"
-            )
-        with self._begin(writer, index, fingerprint) as record:
-            self._require_teacher().put(record, features)
+    def _store(self, outcomes: Iterable[_Outcome]) -> None:
+        """With a new writer each time, which leaves no threads behind to trouble a fork."""
+        with closing(stage_writer(self.store, self._stage)) as writer:
+            for clip, outcome in outcomes:
+                at = [self._positions.item(clip.row)]
+                with begin_record(writer, at, clip.fingerprint, replace=self._refresh) as record:
+                    if isinstance(outcome, InputError):
+                        record.fail(str(outcome))
+                    elif self._clips.fingerprint(clip.row) == clip.fingerprint:
+                        self._require_teacher().put(record, outcome)
+                    else:
+                        raise StaleError(
+                            f"{self._clips.path(clip.row)} has changed since it was decoded, so its features "
+                            "were not stored. Load the clip again"
+                        )
 
     def _require_teacher(self) -> VideoTeacher:
         if self._teacher is None:
             raise UsageError("this cache only serves. Give it a teacher and a manifest to add features")
         return self._teacher
 
-    def _writer(self) -> closing[Writer]:
-        """A new one each time, which leaves no threads behind to trouble a fork and nothing to close."""
-        return closing(stage_writer(self.store, self._clips.stage))
-
-    def _begin(self, writer: Writer, index: int, fingerprint: bytes) -> Record:
-        return begin_record(writer, [self._clips.positions.item(index)], fingerprint, replace=self._refresh)
-
     # A cache key holds all that it stands for, since the process that makes it is not the one that uses it.
 
-    def _cache_key(self, index: int, fingerprint: bytes) -> str:
-        return f"{self.contract_hash[:16]}-{self._clips.positions[index]}-{fingerprint.hex()}"
+    def _cache_key(self, clip: _Clip) -> str:
+        return f"{self.contract_hash[:16]}-{self._positions[clip.row]}-{clip.fingerprint.hex()}"
 
-    def _parse(self, sample_id: Label, cache_key: str) -> tuple[int, bytes]:
-        """The index and fingerprint that a sample's key stands for."""
-        if (index := self._indices.get(as_label(sample_id))) is None:
+    def _parse(self, sample_id: Label, cache_key: str) -> _Clip:
+        if (row := self._rows.get(as_label(sample_id))) is None:
             raise LabelError(f"the manifest has no sample {sample_id!r}")
-        pattern = rf"{self.contract_hash[:16]}-(\d+)-([0-9a-f]{{{2 * FINGERPRINT_BYTES}}})"
+        pattern = rf"{self.contract_hash[:16]}-\d+-([0-9a-f]{{{2 * FINGERPRINT_BYTES}}})"
         if not (found := re.fullmatch(pattern, str(cache_key))):
-            raise LabelError(
-                f"the cache key {cache_key!r} is unknown. Give that of the item for {sample_id!r}"
-            )
-        if int(found[1]) != self._clips.positions[index]:
+            raise LabelError(f"the cache key {cache_key!r} is unknown. Give the item's, for {sample_id!r}")
+        if self._cache_key(clip := _Clip(row, bytes.fromhex(found[1]))) != cache_key:
             raise RefusedError(f"the cache key {cache_key!r} belongs to another sample than {sample_id!r}")
-        return index, bytes.fromhex(found[2])
+        return clip
 
     @cached_property
-    def _indices(self) -> dict[Label | None, int]:
-        return {label: index for index, label in enumerate(self._clips.ids)}
+    def _rows(self) -> dict[Label | None, int]:
+        return {label: row for row, label in enumerate(self._clips.ids)}
 
 
-@contextmanager
-def _warning_if_unusable(sample_id: Label) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        logging.getLogger("prefeat").warning("another clip stands in for %r: %s", sample_id, error)
-        raise
+def _copy_for(store: Store | None, teacher: VideoTeacher) -> VideoTeacher:
+    """The cache's own teacher. It takes the store's decoder versions, so that only a miss needs PyAV."""
+    if not isinstance(teacher, VideoTeacher):
+        raise UsageError(f"a VideoCache takes a VideoTeacher, not {teacher!r}")
+    teacher = copy.copy(teacher)
+    if stored := store and store.stages.get(teacher.stage_for({}).name):
+        decoder = stored.contract.get("decoder")
+        teacher.stage = teacher.stage_for(decoder.get("versions", {}) if isinstance(decoder, dict) else {})
+    else:
+        teacher.stage = teacher.stage.replace(records_per_shard=1)  # adding to a shard rewrites it
+    return teacher
+
+
+def _checked(stage: Stage, pins: Mapping[str, str | None]) -> Stage:
+    found = {"weights_sha256": stage.contract.get("weights_sha256"), "contract_hash": stage.contract_hash}
+    for name, pinned in pins.items():
+        if pinned not in (None, found[name]):
+            raise ContractError(
+                f"{name} is pinned to {pinned!r}, but stage {stage.name!r} has {found[name]!r}. "
+                "Use the model and store that were meant, or change the pin"
+            )
+    if stage.per != ("case",) or len(stage.fields) != 1:
+        raise UsageError(f"a video cache has one field and one record a case, unlike {stage}")
+    return stage
