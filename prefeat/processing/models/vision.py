@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from prefeat.common.arguments import check_count
 from prefeat.common.errors import ContractError, InputError, UsageError
 from prefeat.processing.models.base import ModelTeacher
-from prefeat.processing.models.preparing.processors import read_preprocessing
+from prefeat.processing.models.preparing.preprocessing import Preprocessing
 from prefeat.processing.models.survey import output_shapes
 from prefeat.store.schema import Stage
 
@@ -62,7 +62,7 @@ class VisionTeacher(ModelTeacher):
     def _plan(self, *, frames: int | None, tokens: int | None) -> None:
         """Work out the shapes and the contract, for clips of `frames` frames or for single images."""
         whole_clips = self._outline.kind == "video"
-        self._preprocessing = read_preprocessing(self._checkpoint, video=whole_clips)
+        self._preprocessing = Preprocessing(self._checkpoint, video=whole_clips)
         picture = (3, *self._preprocessing.crop)
         self._input_shape = picture if frames is None else (frames, *picture)
         self._pass_shape = self._input_shape if whole_clips else picture
@@ -71,7 +71,7 @@ class VisionTeacher(ModelTeacher):
         self._axes = {} if frames is None or whole_clips else {"frame": frames}
         self._axes |= {"token": count if self._kept is None else len(self._kept), "width": width}
         self._contract = self._describe_model() | {
-            "preprocessing": self._preprocessing.describe(),
+            "preprocessing": self._preprocessing.description,
             "tokens": "all" if self._kept is None else {"evenly_spaced": len(self._kept)},
         }
 

@@ -17,7 +17,7 @@ from prefeat.common.errors import ContractError, InputError, UsageError
 from prefeat.processing.models import ImageTeacher, VideoTeacher
 from prefeat.processing.models.image import read_image
 from prefeat.processing.models.loading.checkpoint import Checkpoint
-from prefeat.processing.models.preparing.processors import read_preprocessing
+from prefeat.processing.models.preparing.preprocessing import Preprocessing
 from prefeat.processing.video import Window
 from prefeat.processing.video.window import decode_window, decoder_versions
 
@@ -55,7 +55,7 @@ def hidden_states(model, pixels, **options):
 def preprocessing_of(folder, settings):
     (folder / "config.json").write_text('{"model_type": "vit"}')
     (folder / "preprocessor_config.json").write_text(json.dumps(settings))
-    return read_preprocessing(Checkpoint(folder), video=False)
+    return Preprocessing(Checkpoint(folder), video=False)
 
 
 def test_dinov2_matches_a_direct_call_on_images_and_videos(tmp_path):
@@ -160,6 +160,13 @@ def test_blocks_of_different_shapes_are_refused(tmp_path):
         ("ViT", {"size": {"height": 20, "width": 31}, "do_rescale": False}),
         ("CLIP", {"size": 37, "crop_size": 32, "resample": 0}),
         ("ConvNext", {"size": 33, "crop_pct": 0.9}),
+        ("ViT", {"size": 32, "do_center_crop": True, "crop_size": 40}),
+        ("ViT", {"size": 32, "do_pad": True, "pad_size": 40}),
+        *[
+            (family, {})
+            for family in ("Blip", "Donut", "DPT", "Levit", "MobileViT", "PoolFormer", "Segformer")
+        ],
+        ("EfficientNet", {"rescale_offset": True, "rescale_factor": 1 / 127.5}),
     ],
 )
 def test_preprocessing_matches_the_models_own_processor(tmp_path, family, settings):
@@ -172,19 +179,39 @@ def test_preprocessing_matches_the_models_own_processor(tmp_path, family, settin
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"image_processor_type": "DetrImageProcessor"}, "DetrImageProcessor"),
-        ({"do_pad": True}, "do_pad"),
-        ({"do_flip_channel_order": True}, "do_flip_channel_order"),
-        ({"do_resize": False}, "do_resize"),
+        ({"image_processor_type": "DetrImageProcessor"}, "tokens would vary"),
+        ({"image_processor_type": "DetrImageProcessor", "size": {"height": 8, "width": 8}}, "pixel_mask"),
+        ({"image_processor_type": "HomeMadeImageProcessor"}, "HomeMade"),
+        ({"do_resize": False}, "tokens would vary"),
         ({"size": {"shortest_edge": 32}}, "tokens would vary"),
-        ({"size": {"shortest_edge": 32, "longest_edge": 64}}, "longest_edge"),
-        ({"size": 32, "do_center_crop": True, "crop_size": 40}, "padding"),
-        ({"resample": 9}, "resample"),
+        ({"size": {"shortest_edge": 32, "longest_edge": 64}}, "tokens would vary"),
+        ({"resample": 9}, "resampling"),
     ],
 )
-def test_settings_that_are_not_implemented_are_refused(tmp_path, settings, message):
+def test_settings_that_give_no_fixed_picture_are_refused(tmp_path, settings, message):
     with pytest.raises(UsageError, match=message):
         preprocessing_of(tmp_path, settings)
+
+
+def test_the_contract_of_a_plain_processor_stays_as_stores_have_it(tmp_path):
+    settings = {"feature_extractor_type": "ConvNextFeatureExtractor", "size": 224, "crop_pct": 0.875}
+    assert preprocessing_of(tmp_path, settings).description == {
+        "resize": 256,
+        "resample": "bicubic",
+        "resizer": "pillow",
+        "crop": [224, 224],
+        "scale": 1 / 255,
+        "mean": [0.5] * 3,
+        "std": [0.5] * 3,
+    }
+
+
+def test_the_contract_covers_a_processors_own_settings(tmp_path):
+    settings = {"image_processor_type": "MobileViTImageProcessor"}
+    first, second = (
+        preprocessing_of(tmp_path, settings | {"do_flip_channel_order": flip}) for flip in (True, False)
+    )
+    assert first.description != second.description
 
 
 def test_images_are_upright(tmp_path):

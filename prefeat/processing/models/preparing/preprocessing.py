@@ -1,14 +1,16 @@
-"""Turn RGB frames into a model's input: resize, crop the centre, rescale and normalise."""
+"""Turn RGB frames into a model's input, with the processor that its files name."""
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from prefeat.common.errors import InputError
+from prefeat.common.errors import InputError, UsageError
+from prefeat.processing.models.loading.checkpoint import Checkpoint
+from prefeat.processing.models.survey import _remembered
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -17,78 +19,53 @@ if TYPE_CHECKING:
 _MAX_ASPECT = 200
 
 
-@dataclass(frozen=True)
 class Preprocessing:
-    resize: int | tuple[int, int]
-    """The short side, or (height, width)."""
-    resample: str
-    resizer: str
-    """Whose antialiased resize to use: "pillow", "torch", or "torch-float" for no rounding."""
-    crop: tuple[int, int]
-    scale: float
-    """The factor on values from 0 to 255."""
-    mean: tuple[float, float, float]
-    std: tuple[float, float, float]
+    """Making one imports transformers only the first time for these settings."""
 
-    def describe(self) -> dict[str, Any]:
-        """The settings as JSON values, for a contract."""
-        return {
-            key: list(value) if isinstance(value, tuple) else value for key, value in asdict(self).items()
-        }
+    def __init__(self, checkpoint: Checkpoint, *, video: bool) -> None:
+        self._settings = _read_settings(checkpoint, video=video)
+        self._model_type = checkpoint.config["model_type"]
+        self.description: dict[str, Any] = _remembered(_describe, checkpoint, self._settings)
+        """For a contract."""
+        self.crop: list[int] = self.description["crop"]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_processor"}
+
+    @cached_property
+    def _processor(self) -> Any:
+        from prefeat.processing.models.preparing.processors import make_processor
+
+        return make_processor(self._settings, self._model_type)
 
     def __call__(self, frames: NDArray[Any]) -> Tensor:
         """From [n, H, W, 3], uint8 or float32 in [0, 1], to a new float32 [n, 3, *crop]."""
         import torch
 
-        height, width = size = self._resized(*frames.shape[1:3])
-        top, left = (height - self.crop[0]) // 2, (width - self.crop[1]) // 2
+        short, long = sorted(frames.shape[1:3])
+        if isinstance(self.description["resize"], int) and long > _MAX_ASPECT * short:
+            raise InputError(f"Its sides, {long} and {short}, are over {_MAX_ASPECT} to 1.")
         pixels = np.empty((len(frames), 3, *self.crop), np.float32)
         # A frame at a time, so that no float copy of a whole full-size clip is ever made.
         for frame, out in zip(frames, pixels, strict=True):
-            out[...] = self._resize(frame, size)[:, top : top + self.crop[0], left : left + self.crop[1]]
-            out *= self.scale if frames.dtype == np.uint8 else self.scale * 255
-            out -= np.array(self.mean, np.float32)[:, None, None]
-            out /= np.array(self.std, np.float32)[:, None, None]
+            picture = frame if frame.dtype == np.uint8 else frame * 255
+            (found,) = self._processor([picture], input_data_format="channels_last").pixel_values
+            out[...] = np.asarray(found)  # VideoMAE's gives a list of one frame.
         return torch.from_numpy(pixels)
 
-    def _resized(self, height: int, width: int) -> tuple[int, int]:
-        if not isinstance(self.resize, int):
-            return self.resize
-        short, long = sorted((height, width))
-        if long > _MAX_ASPECT * short:
-            raise InputError(
-                f"A picture of {width}x{height} is over {_MAX_ASPECT} times as long as it is wide."
-            )
-        scaled = int(self.resize * long / short)
-        return (scaled, self.resize) if width <= height else (self.resize, scaled)
 
-    def _resize(self, frame: NDArray[Any], size: tuple[int, int]) -> NDArray[Any]:
-        """From [H, W, 3] to [3, *size], in the same range of values."""
-        if self.resizer == "pillow":
-            return _resize_pillow(frame, size, self.resample)
-        rounded = frame.dtype == np.uint8 and self.resizer == "torch"
-        return _resize_torch(
-            frame.astype(np.uint8 if rounded else np.float32, order="C"), size, self.resample
-        )
+def _read_settings(checkpoint: Checkpoint, *, video: bool) -> dict[str, Any]:
+    places = [("video_processor", "video_preprocessor_config.json")] if video else []
+    for key, name in [*places, ("image_processor", "preprocessor_config.json")]:
+        if found := checkpoint.settings("processor_config.json").get(key) or checkpoint.settings(name):
+            return found
+    raise UsageError(
+        f"The model {checkpoint.name} has no preprocessor_config.json, so the pixels that it expects are "
+        "unknown. Save its processor beside it with save_pretrained."
+    )
 
 
-def _resize_pillow(frame: NDArray[Any], size: tuple[int, int], resample: str) -> NDArray[Any]:
-    from PIL import Image
+def _describe(checkpoint: Checkpoint, settings: dict[str, Any]) -> dict[str, Any]:
+    from prefeat.processing.models.preparing.processors import describe
 
-    def resize(array: NDArray[Any]) -> NDArray[Any]:
-        return np.asarray(Image.fromarray(array).resize(size[::-1], Image.Resampling[resample.upper()]))
-
-    if frame.dtype == np.uint8:
-        return resize(frame).transpose(2, 0, 1)
-    # Pillow has floats only in one channel. Bicubic overshoot is clipped, as it is for uint8.
-    return np.stack([resize(frame[..., channel]) for channel in range(3)]).clip(0, 1)
-
-
-def _resize_torch(frame: NDArray[Any], size: tuple[int, int], resample: str) -> NDArray[Any]:
-    import torch
-
-    batch = torch.from_numpy(frame[None]).permute(0, 3, 1, 2)
-    resized: NDArray[Any] = torch.nn.functional.interpolate(batch, size, mode=resample, antialias=True)[
-        0
-    ].numpy()
-    return resized
+    return describe(checkpoint, settings)
