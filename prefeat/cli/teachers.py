@@ -106,16 +106,16 @@ def chosen_teacher(args: argparse.Namespace) -> Teacher:
             teacher_class(args.model, chosen_inputs(args), kind=kind, revision=args.revision),
             [args.model],
         )
-    parameters = inspect.signature(factory).parameters
-    takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
-    if unknown := [_flag(name) for name in options if name not in parameters and not takes_any]:
-        raise UsageError(f"{factory.__name__} does not take {', '.join(unknown)}")
     options |= args.set
     try:
-        inspect.signature(factory).bind(*positional, **options)
-    except TypeError as error:
+        teacher = factory(*positional, **options)
+    except TypeError as error:  # A signature cannot tell, since shared options are passed on to a base class.
+        if unknown := [name for name in options if f"unexpected keyword argument {name!r}" in str(error)]:
+            name = _flag(unknown[0]) if unknown[0] in _MODEL_OPTIONS else unknown[0]
+            raise UsageError(f"{factory.__name__} does not take {name}") from None
+        if "required" not in str(error):
+            raise
         raise UsageError(f"{factory.__name__}: {error}. Give its arguments with --set NAME=VALUE") from None
-    teacher = factory(*positional, **options)
     if not isinstance(teacher, Teacher):
         raise UsageError(f"{args.teacher} gave a {type(teacher).__name__}, and not a prefeat.Teacher")
     if args.batch_size is not None:

@@ -30,7 +30,17 @@ _USES = {
 
 
 class ModelTeacher(Teacher):
-    """A teacher that stores the outputs of some blocks of a Hugging Face model, one record a case."""
+    """A teacher that stores the outputs of some blocks of a Hugging Face model, one record a case.
+
+    Args:
+        model: A hub name or a folder.
+        blocks: Those whose outputs are stored, counting from 0. By default it is the last.
+        dtype: The type that is stored.
+        precision: The type that the model computes in.
+        stage: The name of the stage.
+        batch_size: The most records in one pass.
+        revision: A branch, tag or commit on the hub.
+    """
 
     _modality: ClassVar[str]
     _kinds: ClassVar[Collection[str]]
@@ -40,15 +50,15 @@ class ModelTeacher(Teacher):
         self,
         model: str | os.PathLike[str],
         *,
-        revision: str | None,
-        blocks: Iterable[int] | None,
-        dtype: str,
-        precision: str,
-        stage: str,
-        batch_size: int,
+        blocks: Iterable[int] | None = None,
+        dtype: str = "bfloat16",
+        precision: str = "float32",
+        stage: str = DEFAULT_STAGE,
+        batch_size: int | None = None,
+        revision: str | None = None,
     ) -> None:
         self.dtype, self.precision = _float_type("dtype", dtype), _float_type("precision", precision)
-        self.batch_size = check_count(batch_size, "batch_size")
+        self.batch_size = check_count(self.batch_size if batch_size is None else batch_size, "batch_size")
         self._stage_name = check_name(stage, "stage")
         self._loaded: Network | None = None
         self._checkpoint = Checkpoint(model, revision=revision)

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from prefeat.common.arguments import check_count
 from prefeat.common.errors import InputError, UsageError
-from prefeat.processing.models.base import DEFAULT_STAGE, ModelTeacher
+from prefeat.processing.models.base import ModelTeacher
 from prefeat.processing.models.preparing.tokens import Tokenizer, pin_tokenizer
 from prefeat.processing.teacher import Row
 from prefeat.store.schema import Field, Ragged
@@ -28,22 +28,18 @@ class TextTeacher(ModelTeacher):
 
     Args:
         model: A hub name or a folder.
-        blocks: Those whose outputs are stored, counting from 0. By default it is the last.
         max_tokens: A longer text is refused.
         truncate: Cut off its end instead.
         kv: Add those blocks' `keys` and `values` [head, token, head_width].
         top_k: Add `top_logprobs` and `top_ids` [token, top], where row t predicts token t + 1.
-        dtype: The type that is stored.
-        precision: The type that the model computes in.
-        stage: The name of the stage.
-        batch_size: The most records in one pass.
-        revision: A branch, tag or commit on the hub.
+        options: As in docs/models.md: `blocks`, `dtype`, `precision`, `stage`, `batch_size`, `revision`.
 
     Example:
         pf.TextTeacher("HuggingFaceTB/SmolLM2-135M-Instruct", blocks=[15], top_k=32)
     """
 
     columns = ("text",)
+    batch_size = 8
     _modality = "text"
     _kinds = ("language",)
     _input = "texts"
@@ -52,26 +48,13 @@ class TextTeacher(ModelTeacher):
         self,
         model: str | os.PathLike[str],
         *,
-        blocks: Iterable[int] | None = None,
         max_tokens: int | None = None,
         truncate: bool = False,
         kv: bool = False,
         top_k: int | None = None,
-        dtype: str = "bfloat16",
-        precision: str = "float32",
-        stage: str = DEFAULT_STAGE,
-        batch_size: int = 8,
-        revision: str | None = None,
+        **options: Any,
     ) -> None:
-        super().__init__(
-            model,
-            revision=revision,
-            blocks=blocks,
-            dtype=dtype,
-            precision=precision,
-            stage=stage,
-            batch_size=batch_size,
-        )
+        super().__init__(model, **options)
         self.max_tokens, self.truncate, self.kv = self._limit(max_tokens), bool(truncate), bool(kv)
         self.top_k = None if top_k is None else check_count(top_k, "top_k")
         self._tokenizer: Tokenizer | None = None
