@@ -176,10 +176,8 @@ def export(
     names = list(store) if fields is None else [fields] if isinstance(fields, str) else fields
     wanted = [store[name] for name in dict.fromkeys(names)]
     chosen = _choose(store, wanted, select or {})
-    stages = {
-        name: _Records(stored_stage(store, name), chosen)
-        for name in dict.fromkeys(x.stage.name for x in wanted)
-    }
+    owners = dict.fromkeys(field.stage.name for field in wanted)
+    stages = {name: _Records(stored_stage(store, name), chosen) for name in owners}
     _check_built(store, list(stages.values()), chosen, select or {})
     columns = [_Column(field, stages[field.stage.name], chosen) for field in wanted]
     small = {INPUTS.format(name): records.inputs() for name, records in stages.items()}
@@ -201,9 +199,8 @@ def _account(path: Path, fields: list[str], stages: Mapping[str, Mapping[str, in
     for name, stage in stages.items():
         lacking = f"; {stage['not_built']:,} more are not built" if stage["not_built"] else ""
         lines.append(f"{name}: {stage['records']:,} record(s){lacking}")
-    return JsonResult(
-        {"path": str(path), "bytes": size, "fields": fields, "stages": stages}, "\n".join(lines)
-    )
+    values = {"path": str(path), "bytes": size, "fields": fields, "stages": stages}
+    return JsonResult(values, "\n".join(lines))
 
 
 def _fill(append: Append, small: Mapping[str, Array], columns: Sequence[_Column], progress: bool) -> None:

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING
 from prefeat.adapters.export.containers import HDF5_SUFFIXES
 from prefeat.adapters.export.fields import ABOUT
 from prefeat.adapters.importing.exports import Arrays, plan_export
-from prefeat.adapters.importing.folder import Folder, Options
+from prefeat.adapters.importing.folder import Folder
 from prefeat.adapters.importing.general import plan_patterns
 from prefeat.adapters.importing.hdf5 import list_datasets, plan_hdf5
 from prefeat.adapters.importing.layouts import plan_decisions, plan_predictor, plan_trajectories
-from prefeat.adapters.importing.plan import ImportPlan, ImportReport
+from prefeat.adapters.importing.plan import ImportPlan, ImportReport, Options
 from prefeat.adapters.importing.rollouts import plan_rollouts
 from prefeat.adapters.importing.sources import SourceFile, list_tensors
 from prefeat.adapters.importing.write import write_plan
@@ -82,14 +82,19 @@ def import_files(
         report = pf.import_files("old", "features.zarr", pattern="case_{case}.safetensors")
         assert report.ok, str(report)
     """
-    lists = ([value] if isinstance(value, str) else list(value) for value in (pattern, tensors, per))
-    paths, names, dims = lists
-    flags = {
-        "drop_batch_axis": drop_batch_axis,
-        "allow_missing": allow_missing,
-        "allow_nonfinite": allow_nonfinite,
-    }
-    options = Options(paths, names, dims, dict(counts or {}), stage, cases, labels, **flags)
+    paths, names, dims = ([x] if isinstance(x, str) else list(x) for x in (pattern, tensors, per))
+    options = Options(
+        paths,
+        names,
+        dims,
+        counts or {},
+        stage,
+        cases,
+        labels,
+        drop_batch_axis,
+        allow_missing,
+        allow_nonfinite,
+    )
     root, report = Path(source).expanduser().absolute(), ImportReport()
     if Path(local_folder(store) or store).expanduser().resolve().is_relative_to(root.resolve()):
         raise UsageError(f"the store {store} would lie in the source, which an import never changes")

@@ -56,34 +56,28 @@ def plan_export(file: SourceFile, arrays: Arrays) -> ImportPlan:
         return ImportPlan(dimensions, stages, {x["stage"]["name"]: x["table"] for x in saved if x["table"]})
 
 
-def _small(arrays: Arrays, name: str, dtype: str, shape: Sequence[int], handles: Handles) -> Any:
-    _check(arrays, name, [dtype], shape)
-    return arrays[name].read(handles)
-
-
-def _check(arrays: Arrays, name: str, dtypes: Sequence[str], shape: Sequence[int]) -> None:
+def _checked(arrays: Arrays, name: str, shape: Sequence[int], *dtypes: str) -> Span | Slab:
     found = arrays[name]
     if found.dtype not in dtypes or found.shape != tuple(shape):
         raise ValueError(f"{name!r} is {found.dtype} {list(found.shape)}, and not {dtypes[0]} {list(shape)}")
+    return found
 
 
 def _stage(
     stage: Stage, keys: Sequence[Any], dimensions: Mapping[str, Any], arrays: Arrays, handles: Handles
 ) -> tuple[Stage, list[PlannedRecord]]:
-    inputs = _small(
-        arrays, export.INPUTS.format(stage.name), "uint8", (len(keys), FINGERPRINT_BYTES), handles
-    )
+    shape = (len(keys), FINGERPRINT_BYTES)
+    inputs = _checked(arrays, export.INPUTS.format(stage.name), shape, "uint8").read(handles)
     records = [
-        PlannedRecord(tuple(key), fingerprint=row.tobytes()) for key, row in zip(keys, inputs, strict=True)
+        PlannedRecord(tuple(key), fingerprint=x.tobytes()) for key, x in zip(keys, inputs, strict=True)
     ]
     for name, field in stage.fields.items():
         inner = [dimensions[dim] for dim in field.dims if dim not in stage.per]
         cells = _cells(name, field, (len(records), *map(len, inner)), arrays, handles)
-        for (planned, labels), cell in zip(
-            itertools.product(records, itertools.product(*inner)), cells, strict=True
-        ):
+        places = itertools.product(records, itertools.product(*inner))
+        for (record, labels), cell in zip(places, cells, strict=True):
             if cell is not None:
-                planned.cells[name, labels] = cell
+                record.cells[name, labels] = cell
     return stage, records
 
 
@@ -91,20 +85,20 @@ def _cells(
     name: str, field: Field, shape: tuple[int, ...], arrays: Arrays, handles: Handles
 ) -> list[Source | None]:
     """A field's cells in row-major order, with None for those that were skipped."""
-    values = arrays[name]
     dtypes = ["bfloat16", "float32"] if field.dtype == "bfloat16" else [stored_dtype(field.dtype).name]
-    present = _small(arrays, export.PRESENT.format(name), "bool", shape, handles).reshape(-1)
+    present = _checked(arrays, export.PRESENT.format(name), shape, "bool").read(handles).reshape(-1)
     parts: Iterable[Source]
     if field.ragged:
-        lengths = _small(arrays, export.LENGTHS.format(name), "int64", (*shape, len(field.ragged)), handles)
+        saved = _checked(arrays, export.LENGTHS.format(name), (*shape, len(field.ragged)), "int64")
+        lengths = saved.read(handles)
         offsets = export.row_offsets(field, lengths).tolist()
         if (lengths < 0).any():
             raise ValueError(f"{name!r} has a negative length")
-        _check(arrays, name, dtypes, (offsets[-1], *field.sizes[export.joined_axes(field) :]))
+        values = _checked(arrays, name, (offsets[-1], *field.sizes[export.joined_axes(field) :]), *dtypes)
         shapes = export.cell_shapes(field, lengths).reshape(-1, len(field.axes)).tolist()
         parts = map(values.part, itertools.starmap(slice, itertools.pairwise(offsets)), map(tuple, shapes))
     else:
-        _check(arrays, name, dtypes, (*shape, *field.sizes))
+        values = _checked(arrays, name, (*shape, *field.sizes), *dtypes)
         parts = map(values.part, itertools.product(*map(range, shape)), itertools.repeat(field.sizes))
     if values.dtype != field.dtype:
         parts = (_Restored(values.file, field.dtype, part.shape, part) for part in parts)

@@ -2,13 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
-import json
-import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,33 +12,16 @@ from prefeat.adapters.importing.plan import ImportReport
 from prefeat.adapters.importing.sources import SourceFile, Span, list_tensors, reading
 from prefeat.common.errors import InputError
 from prefeat.common.threads import default_threads, map_in_threads
-from prefeat.processing.inputs.tables import BOM, is_unicode, read_path
+from prefeat.processing.inputs.folders import list_files
+from prefeat.processing.inputs.lines import is_unicode, json_lines
 
 TENSOR_SUFFIXES = (".safetensors", ".npy")
 
 _LEFTOVER = re.compile(r"\.tmp\.[0-9]+$")
 _FILES_PER_TASK = 256
-_MAX_BRACES = 1000
-_DECODER = json.JSONDecoder()
 
 Tensors = dict[str, Span] | InputError
 """A file's tensors, or why it has none."""
-
-
-@dataclass(frozen=True)
-class Options:
-    """What `import_files` was told about its source."""
-
-    pattern: Sequence[str] = ()
-    tensors: Sequence[str] = ()
-    per: Sequence[str] = ()
-    counts: Mapping[str, int] = field(default_factory=dict)
-    stage: str | None = None
-    cases: str | os.PathLike[str] | None = None
-    labels: str | None = None
-    drop_batch_axis: bool = False
-    allow_missing: bool = False
-    allow_nonfinite: bool = False
 
 
 class Folder:
@@ -54,7 +32,7 @@ class Folder:
         self.files: dict[str, None] = {}
         self._used: set[str] = set()
         self._earlier_roots: set[str] = set()
-        for name in read_path(root, known=(), bare="file", suffixes=()).columns["file"]:
+        for name in list_files(root):
             if _LEFTOVER.search(name):
                 report.notes.append(f"{name} is left over from a write that never ended")
             elif not is_unicode(name):
@@ -99,11 +77,10 @@ class Folder:
     def scan(self, names: Sequence[str]) -> Iterator[tuple[str, Tensors]]:
         """Each file's tensors, in the order given."""
         runs = (names[start : start + _FILES_PER_TASK] for start in range(0, len(names), _FILES_PER_TASK))
-        for found in map_in_threads("scan", self._scan, runs, default_threads()):
+        for found in map_in_threads(
+            "scan", lambda run: [(x, self._tensors(x)) for x in run], runs, default_threads()
+        ):
             yield from found
-
-    def _scan(self, names: Sequence[str]) -> list[tuple[str, Tensors]]:
-        return [(name, self._tensors(name)) for name in names]
 
     def _tensors(self, name: str) -> Tensors:
         try:
@@ -113,38 +90,13 @@ class Folder:
 
     def lines(self, name: str) -> Iterator[tuple[str, dict[str, Any]]]:
         """The place and the object of each line of a manifest. A torn one is reported, and the rest go on."""
-        path = SourceFile.at(self.path(name)).path
-        with reading(path), open(path, encoding="utf-8", errors="surrogateescape") as file:
-            for number, line in enumerate(file, 1):
-                if not (text := line.removeprefix(BOM).strip()):
-                    continue
-                where = f"{name}, line {number}"
-                start, row = _last_object(text) if is_unicode(text) else (0, None)
-                if start or row is None:
-                    self.report.problems.append(f"{where} is torn, or {_fault(text[: start or None])}")
-                if row is not None:
-                    yield where, row
 
+        def torn(number: int, fault: str) -> None:
+            self.report.problems.append(f"{name}, line {number} is torn or damaged: {fault}")
 
-def _fault(text: str) -> str:
-    try:
-        json.loads(text)
-        cause = ""
-    except (RecursionError, ValueError) as error:
-        cause = f" ({error.msg}: character {error.colno})" if isinstance(error, json.JSONDecodeError) else ""
-    return f"not {'a JSON object' if is_unicode(text) else 'UTF-8'}{cause}: {text[:60]!a}"
-
-
-def _last_object(text: str) -> tuple[int, dict[str, Any] | None]:
-    """The object that ends a line, and its start: a restarted writer appends right after a torn line."""
-    if text[0] not in "{\0":  # a power loss leaves zeros; anything else may be a line that was commented out
-        return 0, None
-    for brace in itertools.islice(re.finditer(r"\{", text), _MAX_BRACES):
-        with suppress(RecursionError, ValueError):
-            row, end = _DECODER.raw_decode(text, brace.start())
-            if end == len(text):
-                return brace.start(), row
-    return 0, None
+        with reading(path := SourceFile.at(self.path(name)).path):
+            for number, row in json_lines(Path(path), torn):
+                yield f"{name}, line {number}", row
 
 
 def endings(written: str) -> list[str]:

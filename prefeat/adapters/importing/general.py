@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from prefeat.adapters.importing.collect import Collector, Hint, make_plan
-from prefeat.adapters.importing.folder import TENSOR_SUFFIXES, Folder, Options
+from prefeat.adapters.importing.folder import TENSOR_SUFFIXES, Folder
 from prefeat.adapters.importing.patterns import FIELD, Pattern, as_labels
-from prefeat.adapters.importing.plan import ImportPlan
+from prefeat.adapters.importing.plan import ImportPlan, Options
 from prefeat.adapters.importing.sources import Source
 from prefeat.common.errors import InputError, UsageError
 from prefeat.store.schema import Label
@@ -40,6 +40,14 @@ def find_cells(
     unmatched += [no_place(name, file) for name, file in others.items()]
 
 
+def gather(
+    collector: Collector, folder: Folder, files: Mapping[str, Any], names: Sequence[str], **fields: str
+) -> None:
+    """Collect a layout's tensors. Those that `fields` does not rename become fields of their own names."""
+    for name, labels, source in find_cells(folder, files, names, folder.report.problems):
+        collector.add(fields.get(name, name), labels, source)
+
+
 def no_place(tensor: str, file: str) -> str:
     return f"the tensor {tensor!r} of {file} has no place in the store"
 
@@ -64,21 +72,10 @@ def _agree(in_path: Label, in_name: Label, kind: str) -> bool:
     return as_labels([in_path])[in_path] == as_labels([in_name])[in_name]
 
 
-def collect(collector: Collector, cells: Iterator[Found]) -> None:
-    for name, labels, source in cells:
-        if isinstance(source, InputError):
-            collector.spoil(labels, source)
-        else:
-            collector.add(name, labels, source)
-
-
 def plan_patterns(folder: Folder, options: Options) -> ImportPlan:
     paths = [Pattern(text.removeprefix("./")) for text in options.pattern]
-    kinds = {
-        name: kind
-        for pattern in (*paths, *map(Pattern, options.tensors))
-        for name, kind in pattern.kinds.items()
-    }
+    patterns = (*paths, *map(Pattern, options.tensors))
+    kinds = {name: kind for pattern in patterns for name, kind in pattern.kinds.items()}
     per = list(options.per) or [name for name in kinds if name != FIELD][:1]
     if not per:
         raise UsageError("a pattern needs a dimension that names the records, as in '{case}.npy'")
@@ -95,29 +92,10 @@ def plan_patterns(folder: Folder, options: Options) -> ImportPlan:
     any_name = "{any.name}" if FIELD in kinds else "{field}"  # a path that names the field has the say
     cells = list(find_cells(folder, files, options.tensors or [any_name], folder.report.notes))
     hint = Hint(ragged=None, optional=lambda _: options.allow_missing)
-    collector = Collector(
-        options.stage or "imported", per, otherwise=hint, drop_batch_axis=options.drop_batch_axis
-    )
-    collect(collector, _keyed(folder, _typed(cells, kinds), per))
-    return make_plan("pattern", [collector], options, folder.report)
-
-
-def _typed(cells: Sequence[Found], kinds: Mapping[str, str]) -> Iterator[Found]:
-    """The cells with their labels in the patterns' order, and as ints where a dimension's all are."""
-    labels = {
-        dim: as_labels(at[dim] for _, at, _ in cells if dim in at)
-        for dim, kind in kinds.items()
-        if kind != "s"
-    }
-    for name, at, source in cells:
-        dims = (dim for dim in kinds if dim in at and dim != FIELD)
-        yield name, {dim: labels[dim][at[dim]] if dim in labels else at[dim] for dim in dims}, source
-
-
-def _keyed(folder: Folder, cells: Iterator[Found], per: Sequence[str]) -> Iterator[Found]:
-    for name, labels, source in cells:
+    collector = Collector(options.stage or "imported", per, hint, drop_batch_axis=options.drop_batch_axis)
+    for name, labels, source in _typed(cells, kinds):
         if all(dim in labels for dim in per):
-            yield name, labels, source
+            collector.add(name, labels, source)
         elif isinstance(source, InputError):
             folder.report.problems.append(str(source))
         else:
@@ -125,3 +103,13 @@ def _keyed(folder: Folder, cells: Iterator[Found], per: Sequence[str]) -> Iterat
                 f"the tensor {name!r} has the labels {list(labels)}, and a record needs {list(per)}. "
                 "Import it apart, with another --stage"
             )
+    return make_plan("pattern", [collector], options, folder.report)
+
+
+def _typed(cells: Sequence[Found], kinds: Mapping[str, str]) -> Iterator[Found]:
+    """The cells with their labels in the patterns' order, and as ints where a dimension's all are."""
+    free = (dim for dim, kind in kinds.items() if kind != "s")
+    labels = {dim: as_labels(at[dim] for _, at, _ in cells if dim in at) for dim in free}
+    for name, at, source in cells:
+        dims = (dim for dim in kinds if dim in at and dim != FIELD)
+        yield name, {dim: labels[dim][at[dim]] if dim in labels else at[dim] for dim in dims}, source

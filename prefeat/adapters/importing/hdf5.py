@@ -7,8 +7,7 @@ from math import prod
 from typing import Any
 
 from prefeat.adapters.importing.collect import Collector, Hint, make_plan
-from prefeat.adapters.importing.folder import Options
-from prefeat.adapters.importing.plan import ImportPlan, ImportReport
+from prefeat.adapters.importing.plan import ImportPlan, ImportReport, Options
 from prefeat.adapters.importing.sources import Slab, SourceFile, open_hdf5, reading
 from prefeat.common.errors import InputError, UsageError
 from prefeat.store.schema import DTYPE_NAMES, MAX_LABELS, Label, check_labels
@@ -50,7 +49,7 @@ def plan_hdf5(
         raise InputError(f"{file.path} has no dataset with a first axis")
     if len(per := options.per or ["case"]) != 1:
         raise UsageError(f"an HDF5 file's first axis is one dimension, not {list(per)}")
-    collector = Collector(options.stage or "imported", per, otherwise=Hint(ragged=None))
+    collector = Collector(options.stage or "imported", per, Hint(ragged=None), drop_batch_axis=False)
     with reading(file.path, "HDF5"), open_hdf5(file.path) as root:
         labels = _labels(root, datasets, options.labels)
         if root.attrs or any(root[name].attrs for name in datasets):

@@ -4,47 +4,36 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from prefeat.adapters.importing.collect import Collector, Hint, make_plan
-from prefeat.adapters.importing.folder import Folder, Options, Tensors
-from prefeat.adapters.importing.general import collect, find_cells, no_place
+from prefeat.adapters.importing.folder import Folder, Tensors
+from prefeat.adapters.importing.general import gather, no_place
 from prefeat.adapters.importing.patterns import Pattern
-from prefeat.adapters.importing.plan import ImportPlan
+from prefeat.adapters.importing.plan import ImportPlan, Options
 from prefeat.adapters.importing.sources import Json
-from prefeat.adapters.workloads.axes import CROSS, FEATS, HIDDEN, LATENT, PREFEATURE
 from prefeat.adapters.workloads.cases import read_cases
 from prefeat.adapters.workloads.decisions import example_problem
+from prefeat.adapters.workloads.stages import decision_stage, predictor_stage, trajectory_stage
 from prefeat.common.errors import InputError
-from prefeat.processing.inputs.tables import is_unicode
+from prefeat.processing.inputs.lines import is_unicode
 from prefeat.store.schema import Label
-
-
-def _gather(
-    collector: Collector, folder: Folder, files: Mapping[str, Any], tensors: str, fields: Mapping[str, str]
-) -> None:
-    """Collect the tensors that `fields` renames. The others become fields of their own names."""
-    cells = find_cells(folder, files, [tensors], folder.report.problems)
-    collect(collector, ((fields.get(name, name), labels, source) for name, labels, source in cells))
 
 
 def plan_trajectories(folder: Folder, options: Options) -> ImportPlan:
     files = folder.require(Pattern("steps/case_{case:d}/chunk_{chunk:d}.safetensors"))
     cases = {case["case_id"]: case for case in read_cases(options.cases or _only_case_list(folder))}
-    hints = {
-        "hidden": Hint(HIDDEN, dtype="bfloat16"),
-        "flow": Hint(LATENT, dtype="bfloat16"),
-        "timestep": Hint(["frame"]),
-    }
-    collector = Collector("trajectory", ["case"], hints, drop_batch_axis=True)
-    for name in hints:
-        collector.expect(name, ["chunk", "step"])
+    stage = trajectory_stage(contract={})
+    collector = Collector(stage.name, stage.per, Hint(), drop_batch_axis=True)
+    for name, field in stage.fields.items():
+        collector.expect(name, field, dtype=None if name == "timestep" else field.dtype)
     for case_id, case in cases.items():
         collector.add("source", {"case": case_id}, Json.of(case))
     for labels in files.values():
         if labels["case"] not in cases:
             collector.spoil(labels, "it has files, but the case list has no such case")
-    _gather(collector, folder, files, "step_{step:d}_{field}", {"final_hidden": "hidden"})
+    gather(collector, folder, files, ["step_{step:d}_{field}"], final_hidden="hidden")
     return make_plan("trajectories", [collector], options, folder.report, counted=["chunk"])
 
 
@@ -61,40 +50,33 @@ def plan_predictor(folder: Folder, options: Options) -> ImportPlan:
         apart = folder.matching(Pattern(f"prompt_{{prompt:d}}/chunk0_context/{name}"))
         return folder.matching(Pattern(f"prompt_{{prompt:d}}/{name}")) | apart
 
-    def in_first_chunk(at: Mapping[str, Any]) -> bool:
-        return bool(at["chunk"] == 0)
+    def unread(field: str, at: Mapping[str, Any]) -> bool:
+        """Whether no sample reads this cell."""
+        if field == "prefeature":
+            found = int(max(collector.seen["chunk"], default=0)) + 1
+            return bool(at["chunk"] == options.counts.get("chunk", found) - 1)
+        return at.get("chunk") == 0 and (field != "hidden" or at["step"] == 0)
 
-    def in_last_chunk(at: Mapping[str, Any]) -> bool:
-        last = max(collector.seen.get("chunk", ()), default=0)
-        return bool(at["chunk"] == (options.counts["chunk"] - 1 if "chunk" in options.counts else last))
-
-    steps = {
-        "noisy_latent": Hint(LATENT, optional=in_first_chunk),
-        "timestep": Hint(["frame"], optional=in_first_chunk),
-        "hidden": Hint(HIDDEN, optional=lambda at: at["chunk"] == at["step"] == 0),
-        "flow": Hint(LATENT, optional=in_first_chunk),
-    }
-    hints = steps | {"prefeature": Hint(PREFEATURE, optional=in_last_chunk)}
-    hints |= dict.fromkeys(["cross_k", "cross_v"], Hint(CROSS))
-    extra = Hint(optional=lambda _: True)
-    collector = Collector("predictor", ["prompt"], hints, otherwise=extra, drop_batch_axis=True)
-    inner = dict.fromkeys(steps, ("chunk", "step")) | {"prefeature": ("chunk", "block")}
-    for name in hints:
-        collector.expect(name, inner.get(name, ["block"]))
+    stage = predictor_stage(contract={})
+    collector = Collector(stage.name, stage.per, Hint(optional=lambda _: True), drop_batch_axis=True)
+    for name, field in stage.fields.items():
+        collector.expect(name, field, optional=partial(unread, name))
     folder.require(Pattern("prompt_{prompt:d}/trajectory.safetensors"))
     for name, tensors, fields in [
         ("trajectory.safetensors", "chunk_{chunk:d}_step_{step:d}_{field}", {"final_hidden": "hidden"}),
         ("clean_prefeatures/block_{block:d}.safetensors", "chunk_{chunk:d}", {"features": "prefeature"}),
         ("cross_attention.safetensors", "block_{block:d}_{field}", {"k": "cross_k", "v": "cross_v"}),
     ]:
-        _gather(collector, folder, files(name), tensors, fields)
+        gather(collector, folder, files(name), [tensors], **fields)
     return make_plan("predictor", [collector], options, folder.report, counted=["chunk", "step"])
 
 
 def plan_decisions(folder: Folder, options: Options) -> ImportPlan:
     folder.require(Pattern("manifest.jsonl"))
     lines = _last_lines(folder)
-    collector = Collector("decisions", ["case"], {"feats": Hint(FEATS, ragged=[0])})
+    stage = decision_stage(contract={}, width=1)
+    collector = Collector(stage.name, stage.per, Hint(), drop_batch_axis=False)
+    collector.expect("feats", stage.fields["feats"])
     claims = Counter(file for _, file, _ in lines.values())
     tensors = dict(folder.scan([file for file in claims if file in folder.files]))
     for case, (where, file, example) in lines.items():
@@ -115,10 +97,9 @@ def _fault(file: str, tensors: Tensors | None, example: Json) -> str | None:
     if not isinstance(tensors, dict):
         return str(tensors or f"the folder has no file {file!r}")
     if "feats" not in tensors or len(tensors["feats"].shape) != 2:
-        return (
-            f"expected a matrix 'feats' in {file}, found { {name: x.shape for name, x in tensors.items()} }"
-        )
-    return example_problem(example.value(), tensors["feats"].shape[0])
+        shapes = {name: x.shape for name, x in tensors.items()}
+        return f"expected a matrix 'feats' in {file}, found {shapes}"
+    return example_problem(example.read(), tensors["feats"].shape[0])
 
 
 def _last_lines(folder: Folder) -> dict[Label, tuple[str, str, Json]]:

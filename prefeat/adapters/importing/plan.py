@@ -1,18 +1,35 @@
-"""What an import means to write, and its account of what happened."""
+"""What an import was told, what it means to write, and its account of what happened."""
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from prefeat.adapters.importing.sources import Source
 from prefeat.common.results import Result
-from prefeat.store.schema import Label, Stage
+from prefeat.store.schema import Label, Stage, describe
 
 Labels = tuple[Label, ...]
 
 _SHOWN = 50
+
+
+@dataclass(frozen=True)
+class Options:
+    """What `import_files` was told about its source."""
+
+    pattern: Sequence[str]
+    tensors: Sequence[str]
+    per: Sequence[str]
+    counts: Mapping[str, int]
+    stage: str | None
+    cases: str | os.PathLike[str] | None
+    labels: str | None
+    drop_batch_axis: bool
+    allow_missing: bool
+    allow_nonfinite: bool
 
 
 @dataclass(slots=True)
@@ -25,6 +42,9 @@ class PlannedRecord:
     """Why the record is left out, if that is known before reading it."""
     fingerprint: bytes | None = None
     """The input that an exported record was bound to."""
+
+    def left_out(self, stage: str, per: Sequence[str], why: str | None = None) -> str:
+        return f"{stage} {describe(dict(zip(per, self.key, strict=True)))}: {why or self.problem}"
 
 
 @dataclass

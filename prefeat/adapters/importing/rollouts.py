@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from prefeat.adapters.importing.collect import Collector, Hint, make_plan
-from prefeat.adapters.importing.folder import Folder, Options, endings
-from prefeat.adapters.importing.general import Found, collect, find_cells
+from prefeat.adapters.importing.folder import Folder, endings
+from prefeat.adapters.importing.general import find_cells, gather
 from prefeat.adapters.importing.patterns import Pattern
-from prefeat.adapters.importing.plan import ImportPlan
-from prefeat.adapters.importing.sources import Handles, Json, Source, whole_file
-from prefeat.adapters.workloads.axes import CONTEXT, TEXT
-from prefeat.adapters.workloads.rollouts import CONTEXT_EXTRAS, ROLLOUT, context_problem
+from prefeat.adapters.importing.plan import ImportPlan, Labels, Options
+from prefeat.adapters.importing.sources import Handles, Json, Source
+from prefeat.adapters.workloads.rollouts import context_problem
+from prefeat.adapters.workloads.stages import rollout_stage, text_stage
 from prefeat.common.errors import InputError
+from prefeat.store.schema import Field, Ragged
 
 _CASE = Pattern("cases/case_{case:d}.safetensors")
 _CHUNK = "case_{case:d}/action_{action:d}/chunk_{chunk:d}.safetensors"
@@ -24,15 +25,12 @@ _VIDEO = Pattern("videos/case_{case:d}_action_{action:d}.mp4")
 _STEP_TENSORS = ("step_{step:d}_{field}", "{field}_step_{step:d}")
 _FILE_KEYS = ("step_tensor_file", "case_tensor_file", "context_tensor_files", "context_block_ids")
 _OUR_KEYS = (*_FILE_KEYS, "context_frames", "schema_version", "padding")
-
-_TEXT_HINTS = {"k_txt": Hint(TEXT), "v_txt": Hint(TEXT), "text_valid_mask": Hint(["text_token"])}
-_HINTS = {
-    "context": Hint(CONTEXT, ragged=[0]),
-    "context_valid_mask": Hint(["context_mask_item"], ragged=[0]),
-    "selected_frame_indices": Hint(["context_frame"], ragged=[0]),
-    "preview": Hint(dtype="bytes", optional=lambda _: True),
-}
-_EXTRA = Hint(ragged=None, optional=lambda _: True)
+_CONTEXT_EXTRAS = (
+    "context_valid_mask",
+    "selected_frame_indices",
+    "rope_temporal_size",
+    "start_rope_start_idx",
+)
 
 
 @dataclass(frozen=True)
@@ -46,8 +44,13 @@ class _Line:
 
 
 def plan_rollouts(folder: Folder, options: Options) -> ImportPlan:
-    rollout = Collector("rollout", ROLLOUT, _HINTS, drop_batch_axis=True)
-    rollout.expect("preview")
+    stage = rollout_stage(contract={}, targets={})
+    rollout, fields = Collector(stage.name, stage.per, Hint(), drop_batch_axis=True), stage.fields
+    # Nothing says that the files' masks are as long as their contexts.
+    fields["context_valid_mask"] = Field(fields["context"].dims, {"context_mask_item": Ragged(0)}, "bool")
+    rollout.expect("preview", fields["preview"], dtype="bytes", optional=lambda _: True)
+    for name in ("metadata", "context", *_CONTEXT_EXTRAS):
+        rollout.expect(name, fields[name])
     lines = _last_lines(folder)
     listed = {name: labels for line in lines.values() for name, labels in line.files.items()}
     _check_listed(folder, rollout, listed)
@@ -55,31 +58,26 @@ def plan_rollouts(folder: Folder, options: Options) -> ImportPlan:
         rollout.add("metadata", line.labels, line.metadata)
     steps = {name: at for name, at in listed.items() if name in folder.files and "block" not in at}
     contexts = {name: at for name, at in listed.items() if name in folder.files and "block" in at}
-    context = list(_named_context(folder, contexts))
-    _check_context(rollout, context, lines)
-    for name in ("context", *CONTEXT_EXTRAS):
-        rollout.expect(name, ["chunk", "block"])
-    collect(rollout, iter(context))
-    patterns = [*(options.tensors or _STEP_TENSORS), "{field}"]
-    collect(rollout, find_cells(folder, steps, patterns, folder.report.problems))
-    _add_previews(folder, rollout)
+    _add_contexts(folder, rollout, contexts, lines)
+    gather(rollout, folder, steps, [*(options.tensors or _STEP_TENSORS), "{field}"])
+    gather(rollout, folder, folder.matching(_VIDEO), ["{field}"], features="preview")
     return make_plan("rollouts", [_text(folder, rollout), rollout], options, folder.report, counted=["chunk"])
 
 
 def _text(folder: Folder, rollout: Collector) -> Collector:
-    text = Collector("text", ["case"], _TEXT_HINTS, otherwise=_EXTRA, drop_batch_axis=True)
-    for name in _TEXT_HINTS:
-        text.expect(name, [] if name == "text_valid_mask" else ["block"])
-    patterns = ["block_{block:d}_{field}", "{field}"]
-    collect(text, find_cells(folder, folder.matching(_CASE), patterns, folder.report.problems))
+    stage = text_stage(contract={})
+    text = Collector(stage.name, stage.per, Hint(ragged=None, optional=lambda _: True), drop_batch_axis=True)
+    for name, field in stage.fields.items():
+        text.expect(name, field)
+    gather(text, folder, folder.matching(_CASE), ["block_{block:d}_{field}", "{field}"])
     for case, _ in rollout.records:
         if (case,) not in text.records:
             text.spoil({"case": case}, "it has rollouts, but no file in cases/")
     return text
 
 
-def _last_lines(folder: Folder) -> dict[tuple[Any, ...], _Line]:
-    lines: dict[tuple[Any, ...], _Line] = {}
+def _last_lines(folder: Folder) -> dict[Labels, _Line]:
+    lines: dict[Labels, _Line] = {}
     for manifest in folder.require(Pattern("manifests/{name}.jsonl")):
         for where, row in folder.lines(manifest):
             try:
@@ -129,63 +127,42 @@ def _check_listed(folder: Folder, rollout: Collector, listed: Mapping[str, Mappi
         if name not in folder.files:
             rollout.spoil(labels, f"a manifest lists {name}, which is not there")
     for name, labels in folder.matching(_STEPS).items():
-        # A begun chunk shows how long rollouts are.
-        rollout.seen.setdefault("chunk", set()).add(labels["chunk"])
+        rollout.seen["chunk"].add(labels["chunk"])  # a begun chunk shows how long rollouts are
         if name not in listed:
             rollout.spoil(labels, f"it is unfinished: no line of a manifest lists {name}")
     for name, labels in folder.matching(_CONTEXT).items():
-        planned = rollout.records.get((labels["case"], labels["action"]))
-        if name not in listed and not (planned and planned.problem):
+        record = rollout.records.get((labels["case"], labels["action"]))
+        if name not in listed and not (record and record.problem):
             folder.report.problems.append(f"no line of a manifest lists {name}")
 
 
-def _named_context(folder: Folder, files: Mapping[str, Mapping[str, Any]]) -> Iterator[Found]:
+def _add_contexts(
+    folder: Folder, rollout: Collector, files: Mapping[str, Mapping[str, Any]], lines: Mapping[Labels, _Line]
+) -> None:
     """The prefeature is a file's one tensor beside the four whose names are fixed."""
+    tensors: defaultdict[Labels, dict[str, Source]] = defaultdict(dict)
     for name, labels, source in find_cells(folder, files, ["{field}"], folder.report.problems):
-        yield name if name in CONTEXT_EXTRAS else "context", labels, source
-
-
-def _check_context(rollout: Collector, cells: list[Found], lines: Mapping[tuple[Any, ...], _Line]) -> None:
-    chunks = _read_frames(rollout, cells)
-    blocks = (pair for found in chunks.values() for pair in found.values())
-    ratios = Counter(tokens // len(frames) for tokens, frames in blocks if frames)
-    frame_tokens = max(ratios, key=ratios.__getitem__, default=0)
-    for key, found in chunks.items():
-        line, count = lines[key], len(next(iter(found.values()))[1])
-        if problem := context_problem(found, frame_tokens):
-            rollout.spoil(line.labels, f"in chunk {line.labels['chunk']}, {problem}")
-        elif line.context_frames != count:
-            rollout.spoil(
-                line.labels, f"{line.where} has context_frames {line.context_frames!r}, its files {count}"
-            )
-
-
-def _read_frames(rollout: Collector, cells: list[Found]) -> dict[tuple[Any, ...], dict[Any, tuple[int, Any]]]:
-    """The tokens and the frame indices of each block, by chunk."""
-    tokens = {
-        tuple(at.values()): x.shape[-2:][:1]
-        for name, at, x in cells
-        if name == "context" and isinstance(x, Source)
-    }
-    chunks: dict[tuple[Any, ...], dict[Any, tuple[int, Any]]] = {}
-    for name, labels, source in cells:
-        *key, block = whole = tuple(labels.values())
-        if name == "selected_frame_indices" and isinstance(source, Source) and tokens.get(whole):
-            try:
-                frames = source.read(Handles()).reshape(-1).tolist() if "int" in source.dtype else None
-            except InputError as error:
-                rollout.spoil(labels, error)
-                continue
-            if frames is None:
-                rollout.spoil(labels, f"the frame indices of chunk {key[2]} are {source.dtype}, not integers")
-            else:
-                chunks.setdefault(tuple(key), {})[block] = (tokens[whole][0], frames)
-    return chunks
-
-
-def _add_previews(folder: Folder, rollout: Collector) -> None:
-    for name, labels in folder.matching(_VIDEO).items():
+        rollout.add(field := name if name in _CONTEXT_EXTRAS else "context", labels, source)
+        if isinstance(source, Source):
+            tensors[tuple(labels.values())][field] = source
+    chunks: defaultdict[Labels, dict[Any, tuple[int, Any]]] = defaultdict(dict)
+    for (case, action, chunk, block), found in tensors.items():
+        context, indices = found.get("context"), found.get("selected_frame_indices")
         try:
-            rollout.add("preview", labels, whole_file(folder.path(name)))
+            if indices and "int" not in indices.dtype:
+                raise InputError(f"the frame indices of chunk {chunk} are {indices.dtype}, not integers")
+            if indices and context and context.shape:
+                chunks[case, action, chunk][block] = context.shape[-2:][0], indices.read(Handles()).ravel()
         except InputError as error:
-            rollout.spoil(labels, error)
+            rollout.spoil({"case": case, "action": action}, error)
+    ratios = Counter(
+        tokens // len(x) for blocks in chunks.values() for tokens, x in blocks.values() if len(x)
+    )
+    frame_tokens = max(ratios, key=ratios.__getitem__, default=0)
+    for key, blocks in chunks.items():
+        line, (_, frames) = lines[key], next(iter(blocks.values()))
+        if problem := context_problem(blocks, frame_tokens):
+            rollout.spoil(line.labels, f"in chunk {line.labels['chunk']}, {problem}")
+        elif line.context_frames != len(frames):
+            problem = f"{line.where} has context_frames {line.context_frames!r}, its files {len(frames)}"
+            rollout.spoil(line.labels, problem)

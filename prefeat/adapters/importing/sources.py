@@ -20,7 +20,7 @@ from prefeat.common.arrays import Array, Shape, as_bytes
 from prefeat.common.errors import InputError
 from prefeat.common.fingerprints import file_version
 
-_TYPE_NAMES = {short: name for name, short in SAFETENSORS_TYPES.items()}
+_TYPES = {short: name for name, short in SAFETENSORS_TYPES.items()}
 _BAND_BYTES = 128 << 20
 _PARSER_FAULTS = (ArithmeticError, LookupError, RuntimeError, SyntaxError, TokenError, TypeError, ValueError)
 _FILE_FAULTS = (OSError, EOFError, SafetensorError, *_PARSER_FAULTS)
@@ -103,6 +103,10 @@ class Source:
     dtype: str
     shape: Shape
 
+    @property
+    def origin(self) -> str:
+        return self.file.path if self.file else "the manifest"
+
     def read(self, handles: Handles) -> Any:
         raise NotImplementedError
 
@@ -131,9 +135,8 @@ class Span(Source):
                 raise InputError(f"{self.file.path} is truncated")
         if self.dtype == "bytes":
             return flat.tobytes()
-        return (flat.byteswap() if self.swapped else flat).reshape(
-            self.shape, order="F" if self.fortran else "C"
-        )
+        flat = flat.byteswap() if self.swapped else flat
+        return flat.reshape(self.shape, order="F" if self.fortran else "C")
 
     def place(self) -> Any:
         return self.offset, self.shape
@@ -178,24 +181,21 @@ class Json(Source):
         text = json.dumps(value, separators=(",", ":"))
         return cls(None, "json", (len(text),), text)
 
-    def value(self) -> Any:
+    def read(self, handles: Handles | None = None) -> Any:
         return json.loads(self.text)
-
-    def read(self, handles: Handles) -> Any:
-        return self.value()
 
     def place(self) -> Any:
         return self.text
 
 
-def whole_file(path: str) -> Span:
-    file = SourceFile.at(path)
-    return Span(file, "bytes", (file.size,))
-
-
 def list_tensors(path: str) -> dict[str, Span]:
-    """The tensors of a safetensors file by name, or a .npy file's array under "". Reads only the header."""
+    """The tensors of a safetensors file by name. Reads only the header.
+
+    The array of a .npy file, and the bytes of an MP4 file, have the name "".
+    """
     file = SourceFile.at(path)
+    if path.endswith(".mp4"):
+        return {"": Span(file, "bytes", (file.size,))}
     return {"": _npy(file)} if path.lower().endswith(".npy") else _safetensors(file)
 
 
@@ -203,16 +203,14 @@ def _safetensors(file: SourceFile) -> dict[str, Span]:
     with reading(file.path, "safetensors"), open(file.path, "rb") as raw, safe_open(file.path, "numpy"):
         # The library has checked the header, but tells no offsets.
         size = int.from_bytes(raw.read(8), "little")
-        return {
-            name: Span(
-                file,
-                _TYPE_NAMES.get(x["dtype"], x["dtype"]),
-                tuple(x["shape"]),
-                8 + size + x["data_offsets"][0],
-            )
-            for name, x in json.loads(raw.read(size)).items()
-            if name != "__metadata__"
-        }
+        header = json.loads(raw.read(size))
+    header.pop("__metadata__", None)
+    return {
+        name: Span(
+            file, _TYPES.get(x["dtype"], x["dtype"]), tuple(x["shape"]), 8 + size + x["data_offsets"][0]
+        )
+        for name, x in header.items()
+    }
 
 
 def _npy(file: SourceFile) -> Span:

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import itertools
-import json
 import os
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, NamedTuple
 
 from prefeat.adapters.importing.plan import ImportPlan, ImportReport, Labels, PlannedRecord
 from prefeat.adapters.importing.sources import Handles, Source, SourceFile
@@ -18,6 +16,7 @@ from prefeat.common.errors import ContractError, InputError, MissingError, Refus
 from prefeat.common.fingerprints import fingerprint
 from prefeat.processing.cluster.tasks import run_tasks
 from prefeat.store import (
+    Keys,
     Store,
     View,
     Writer,
@@ -32,8 +31,6 @@ from prefeat.store.schema import (
     ENCODED,
     Field,
     Label,
-    Ragged,
-    RecordState,
     Stage,
     Status,
     check_same_stage,
@@ -51,8 +48,7 @@ _stopped: set[str] = set()
 """Imports that have ended. After Ctrl-C, their tasks on this process's threads stop at the next cell."""
 
 
-@dataclass(frozen=True)
-class _Run:
+class _Run(NamedTuple):
     store: Store
     stage: str
     refresh: bool
@@ -73,37 +69,34 @@ def write_plan(
     progress: bool,
 ) -> None:
     store = _prepare(plan, path)
-    report.dimensions = {
-        dim: len(labels) for dim, labels in store.dimensions.items() if dim in plan.dimensions
-    }
+    report.dimensions = {dim: len(x) for dim, x in store.dimensions.items() if dim in plan.dimensions}
     for stage, records in plan.stages:
         run = _Run(store, stage.name, refresh, secrets.token_hex(8))
-        _account(report, store, stage, _write_stage(run, _tasks(store, stage, records), client, progress))
+        task, tasks = partial(_import_task, run), _tasks(store, stage, records)
+        try:
+            results = run_tasks(task, tasks, store=store, client=client, title=stage.name, progress=progress)
+            outcomes = dict(itertools.chain(*results))
+        finally:
+            _stopped.add(run.token)
+        _account(report, store, stage, records, outcomes)
         if table := plan.tables.get(stage.name):
             keep_table(store, stage.name, table)
 
 
-def _write_stage(
-    run: _Run, tasks: Sequence[Sequence[PlannedRecord]], client: Client | str | None, progress: bool
-) -> dict[Labels, str]:
-    options: dict[str, Any] = {"client": client, "title": run.stage, "progress": progress}
-    try:
-        return dict(
-            itertools.chain(*run_tasks(partial(_import_task, run), tasks, store=run.store, **options))
-        )
-    finally:
-        _stopped.add(run.token)
-
-
-def _account(report: ImportReport, store: Store, stage: Stage, outcomes: Mapping[Labels, str]) -> None:
+def _account(
+    report: ImportReport,
+    store: Store,
+    stage: Stage,
+    records: Sequence[PlannedRecord],
+    outcomes: Mapping[Labels, str],
+) -> None:
     counts = report.stages[stage.name] = dict.fromkeys([_IMPORTED, _KEPT, "left_out"], 0)
-    for key, outcome in sorted(outcomes.items()):
-        if outcome in (_IMPORTED, _KEPT):
+    for record in sorted(records, key=lambda record: record.key):
+        if (outcome := outcomes[record.key]) in (_IMPORTED, _KEPT):
             counts[outcome] += 1
         else:
             counts["left_out"] += 1
-            where = describe(dict(zip(stage.per, key, strict=True)))
-            report.problems.append(f"{stage.name} {where}: {outcome}")
+            report.problems.append(record.left_out(stage.name, stage.per, outcome))
     if others := [key for key in store.done(stage.name) if tuple(key.values()) not in outcomes]:
         report.notes.append(
             f"the store keeps {len(others):,} record(s) of {stage.name!r} that the source lacks, "
@@ -115,12 +108,8 @@ def _prepare(plan: ImportPlan, path: str | os.PathLike[str]) -> Store:
     """Make the store, or check that an earlier import made the same one before adding any label to it."""
     store = create(path, {})
     known, stored = store.dimensions, store.stages
-    stages = [
-        _as_stored(stage, stored[stage.name]) if stage.name in stored else stage for stage, _ in plan.stages
-    ]
-    spanned = {
-        dim for stage in stages for x in stage.fields.values() for dim in x.dims if dim not in stage.per
-    }
+    stages = [_as_stored(stage, stored.get(stage.name, stage)) for stage, _ in plan.stages]
+    spanned = {dim for stage in stages for x in stage.fields.values() for dim in {*x.dims} - {*stage.per}}
     for dim in spanned & known.keys():
         if set(known[dim]) != set(plan.dimensions[dim]):
             raise ContractError(
@@ -143,18 +132,16 @@ def _as_stored(stage: Stage, stored: Stage) -> Stage:
 
 
 def _field_as_stored(field: Field, stored: Field) -> Field:
-    axes = {
-        n: old if isinstance(old := stored.axes.get(n), Ragged) else size for n, size in field.axes.items()
-    }
-    return Field(field.dims, axes, field.dtype, round=field.round, finite=field.finite)
+    ragged = {axis: stored.axes[axis] for axis in stored.ragged if axis in field.axes}
+    return Field(field.dims, field.axes | ragged, field.dtype, round=field.round, finite=field.finite)
 
 
 def _tasks(store: Store, stage: Stage, records: Sequence[PlannedRecord]) -> list[list[PlannedRecord]]:
     stored = stored_stage(store, stage.name)
     shards: dict[tuple[int, ...], list[PlannedRecord]] = {}
-    for planned in records:
-        positions = stored.positions(planned.key)
-        shards.setdefault(stored.layout.locate(positions)[0], []).append(planned)
+    for record in records:
+        shard, _ = stored.layout.locate(stored.positions(record.key))
+        shards.setdefault(shard, []).append(record)
     ordered, size = [shards[shard] for shard in sorted(shards)], max(1, ceil_div(len(shards), _MAX_TASKS))
     return [list(itertools.chain(*ordered[start : start + size])) for start in range(0, len(ordered), size)]
 
@@ -164,7 +151,7 @@ def _import_task(run: _Run, records: Sequence[PlannedRecord]) -> list[tuple[Labe
     with Handles() as handles, stage_writer(run.store, run.stage) as writer:
         importer = _Importer(run, writer, handles)
         try:
-            outcomes = {planned.key: importer.take(planned) for planned in records}
+            outcomes = {record.key: importer.take(record) for record in records}
             return [*(outcomes | importer.rebind()).items()]
         except _Stopped:
             return []
@@ -181,23 +168,30 @@ class _Importer:
         self._run, self._writer, self._handles = run, writer, handles
         self._stored = stored_stage(run.store, run.stage)
         self._interim: list[PlannedRecord] = []
-        self._cells: list[tuple[str, Labels, dict[str, Label]]] = []
-        for name, layout in self._stored.layout.fields.items():
-            for labels in itertools.product(
-                *(run.store.keys(**{dim: ...}).labels[dim] for dim in layout.inner)
-            ):
-                self._cells.append((name, labels, dict(zip(layout.inner, labels, strict=True))))
+        self._cells = [
+            (name, tuple(labels.values()), labels)
+            for name, layout in self._stored.layout.fields.items()
+            for labels in Keys({dim: run.store.keys(**{dim: ...}).labels[dim] for dim in layout.inner})
+        ]
 
-    def take(self, planned: PlannedRecord, *, again: bool = False) -> str:
-        key = dict(zip(self._stored.stage.per, planned.key, strict=True))
-        positions = self._stored.positions(planned.key)
+    def take(self, record: PlannedRecord, *, again: bool = False) -> str:
+        positions, bound = self._stored.positions(record.key), _fingerprint(record)
         earlier = self._stored.state(positions)
         try:
-            if planned.problem:
-                raise InputError(planned.problem)
+            if record.problem:
+                raise InputError(record.problem)
             if again or earlier.status != Status.DONE:
-                return self._write(planned, positions, _fingerprint(planned), replace=again)
-            return self._revisit(planned, key, positions, earlier)
+                return self._write(record, positions, bound, replace=again)
+            trusted = record.fingerprint is None and all(file.settled for file in _files(record))
+            if (trusted and earlier.is_current(bound)) or not (changed := self._first_change(record)):
+                return _KEPT
+            if not self._run.refresh:
+                return f"{changed} is not what an earlier import stored. Replace the record with --refresh"
+            if earlier.is_current(bound):
+                # A record gives way only to one with another fingerprint, and discarding it could lose it.
+                bound = fingerprint(bound)
+                self._interim.append(record)
+            return self._write(record, positions, bound, replace=True)
         except (InputError, RefusedError) as error:
             why = str(error).replace("declare the field with finite=False", _ALLOW_NONFINITE)
             if earlier.status == Status.DONE:
@@ -209,45 +203,30 @@ class _Importer:
         """Write the records that got an interim fingerprint again, with their own."""
         self._writer.flush()
         records, self._interim = self._interim, []
-        return {planned.key: self.take(planned, again=True) for planned in records}
+        return {record.key: self.take(record, again=True) for record in records}
 
-    def _revisit(
-        self, planned: PlannedRecord, key: Mapping[str, Label], positions: Sequence[int], earlier: RecordState
-    ) -> str:
-        bound = _fingerprint(planned)
-        trusted = planned.fingerprint is None and all(file.settled for file in _files(planned))
-        if (earlier.is_current(bound) and trusted) or (changed := self._first_change(planned, key)) is None:
-            return _KEPT
-        if not self._run.refresh:
-            return f"{changed} is not what an earlier import stored. Replace the record with --refresh"
-        if earlier.is_stale(bound):
-            return self._write(planned, positions, bound, replace=True)
-        # A record gives way only to one with another fingerprint, and discarding it first could lose it.
-        outcome = self._write(planned, positions, fingerprint(bound), replace=True)
-        self._interim.append(planned)
-        return outcome
-
-    def _sources(self, planned: PlannedRecord) -> Iterator[tuple[str, dict[str, Label], Source | None]]:
+    def _sources(self, record: PlannedRecord) -> Iterator[tuple[str, dict[str, Label], Source | None]]:
         for name, labels, named in self._cells:
             if self._run.token in _stopped:
                 raise _Stopped
-            yield name, named, planned.cells.get((name, labels))
+            yield name, named, record.cells.get((name, labels))
 
-    def _write(self, planned: PlannedRecord, positions: Sequence[int], bound: bytes, *, replace: bool) -> str:
-        with begin_record(self._writer, positions, bound, replace=replace) as record:
-            for name, labels, source in self._sources(planned):
+    def _write(self, record: PlannedRecord, positions: Sequence[int], bound: bytes, *, replace: bool) -> str:
+        with begin_record(self._writer, positions, bound, replace=replace) as written:
+            for name, labels, source in self._sources(record):
                 if source is None:
-                    record.skip(name, **labels)
+                    written.skip(name, **labels)
                 else:
-                    record.put(name, source.read(self._handles), **labels)
-            for file in _files(planned):  # or the record could hold parts of two versions
+                    written.put(name, source.read(self._handles), **labels)
+            for file in _files(record):  # or the record could hold parts of two versions
                 file.check_unchanged()
         return _IMPORTED
 
-    def _first_change(self, planned: PlannedRecord, key: Mapping[str, Label]) -> str | None:
-        for name, labels, source in self._sources(planned):
+    def _first_change(self, record: PlannedRecord) -> str | None:
+        key = dict(zip(self._stored.stage.per, record.key, strict=True))
+        for name, labels, source in self._sources(record):
             if not self._holds(self._run.store[name].at(**key, **labels), source):
-                where = f" in {source.file.path}" if source and source.file else ""
+                where = f" in {source.origin}" if source else ""
                 return f"{name!r}{f' at {describe(labels)}' if labels else ''}{where}"
         return None
 
@@ -256,23 +235,19 @@ class _Importer:
             return not view.present()
         value = source.read(self._handles)
         try:
-            stored = view.value() if source.dtype in ENCODED else view.numpy()
+            if source.dtype in ENCODED:
+                return fingerprint(view.value()) == fingerprint(value)
+            stored = view.numpy()
         except MissingError:
             return False
-        if source.dtype == "json":
-            return json.dumps(stored, sort_keys=True) == json.dumps(value, sort_keys=True)
-        if source.dtype in ENCODED:
-            return bool(stored == value)
         return stored.shape == value.shape and bool((as_bytes(stored) == as_bytes(value.ravel())).all())
 
 
-def _files(planned: PlannedRecord) -> set[SourceFile]:
-    return {source.file for source in planned.cells.values() if source.file}
+def _files(record: PlannedRecord) -> set[SourceFile]:
+    return {source.file for source in record.cells.values() if source.file}
 
 
-def _fingerprint(planned: PlannedRecord) -> bytes:
-    return planned.fingerprint or fingerprint([_origin(*item) for item in sorted(planned.cells.items())])
-
-
-def _origin(cell: tuple[str, Labels], source: Source) -> Any:
-    return cell, source.place(), source.file and (source.file.version, source.file.settled)
+def _fingerprint(record: PlannedRecord) -> bytes:
+    cells = sorted(record.cells.items())
+    origins = ((cell, x.place(), x.file and (x.file.version, x.file.settled)) for cell, x in cells)
+    return record.fingerprint or fingerprint(list(origins))

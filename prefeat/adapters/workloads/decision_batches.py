@@ -24,7 +24,14 @@ Example = Mapping[str, Any]
 
 @dataclasses.dataclass
 class DecisionBatch:
-    """Indices are int64 and values float32. The list and the flat tensors have the decisions in one order."""
+    """A batch of `DecisionExamples`. Indices are int64 and values float32.
+
+    The list and the flat tensors have the decisions in one order.
+
+    Example:
+        batch = batch.to("cuda")
+        slots = batch.feats[batch.dec_b, batch.dec_slot]
+    """
 
     feats: torch.Tensor
     """[example, row, width], padded with zeros. `mask` and `seg` are [example, row]."""
@@ -63,9 +70,16 @@ def _sample(store: Store, case: Label) -> Sample:
 
 
 class DecisionExamples(Dataset):
-    """Item i is (example, feats), and a batch is a `DecisionBatch`. `type_ids` maps type names to ids.
+    """Item i is (example, feats), and a batch is a `DecisionBatch`.
 
-    `cases` chooses examples by id. By default these are all but those that the store notes as failed.
+    Args:
+        store: One with a `decision_stage`.
+        type_ids: The id of each type's name.
+        cases: The ids of the examples. By default it is all but those that the store notes as failed.
+
+    Example:
+        data = DecisionExamples(store, type_ids={"choice": 0})
+        batch = data[[0, 1]]
     """
 
     def __init__(
@@ -81,10 +95,8 @@ class DecisionExamples(Dataset):
         item = super().__getitem__(index)
         return item if isinstance(item, DecisionBatch) else (item["example"], item["feats"])
 
-    def batch(
-        self, indices: Sequence[Any], *, allocate: Allocate | None = None, threads: int | None = None
-    ) -> Any:
-        read = super().batch(indices, allocate=allocate, threads=threads)
+    def batch(self, indices: Sequence[Any], **options: Any) -> Any:
+        read = super().batch(indices, **options)
         return decision_batch(read["example"], read["feats"], self.type_ids)
 
     def collate(self, samples: Sequence[Any]) -> Any:

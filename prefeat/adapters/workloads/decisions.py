@@ -8,25 +8,27 @@ from typing import Any
 
 import numpy as np
 
-from prefeat.adapters.workloads.axes import FEATS, named
 from prefeat.common.errors import RefusedError
 from prefeat.store import Record
-from prefeat.store.schema import Field, Ragged, Stage, describe, plain_json
+from prefeat.store.schema import describe, plain_json
 
 _LARGEST = float(np.finfo(np.float32).max)
 _EXAMPLE_KEYS = ("id", "source", "n_prompt", "n_canvas", "decisions")
 _DECISION_KEYS = ("qid", "type", "slot", "spans", "alias", "prior")
 
 
-def decision_stage(*, contract: Mapping[str, Any], width: int, max_rows: int = 4096) -> Stage:
-    """One record for each example, in a store whose dimension `case` has the examples' ids, in order."""
-    feats = Field("case", named("feats", FEATS, (Ragged(max_rows), width)), "float16", round=True)
-    fields = {"feats": feats, "example": Field("case", dtype="json")}
-    return Stage("decisions", per="case", fields=fields, contract=contract)
-
-
 def put_example(record: Record, example: Mapping[str, Any], feats: Any) -> None:
-    """Check and put an example, and its [row, width] features, which are rounded to fp16."""
+    """Check and put an example and its features.
+
+    Args:
+        record: One of a `decision_stage`, at the example's id.
+        example: Its `id`, `source`, `n_prompt`, `n_canvas` and `decisions`.
+        feats: [row, width], prompt rows and then canvas rows. They are rounded to fp16.
+
+    Example:
+        with writer.record(case=example["id"]) as record:
+            put_example(record, example, feats)
+    """
     try:
         plain = json.loads(json.dumps(example, default=plain_json))
         problem = example_problem(plain, len(feats))
@@ -77,10 +79,8 @@ def _decision_problem(decision: dict[str, Any], prompt: int, rows: int) -> str |
             return f"expected two integers as a span, found {span!r:.80}"
         if not 0 <= span[0] < span[1] <= prompt:
             return f"the span {span!r} is empty or not inside the prompt, rows [0, {prompt})"
-    if not _numbers(decision["prior"], len(spans), -_LARGEST, _LARGEST, -np.inf):
-        return (
-            f"expected a log-prior for each of {len(spans)} spans, found the prior {decision['prior']!r:.80}"
-        )
+    if not _numbers(prior := decision["prior"], len(spans), -_LARGEST, _LARGEST, -np.inf):
+        return f"expected a log-prior for each of {len(spans)} spans, found the prior {prior!r:.80}"
     if gold is not None and not _numbers(gold, len(spans), 0, 1):
         return f"expected a probability for each of {len(spans)} spans, found the gold {gold!r:.80}"
     return None
@@ -91,8 +91,5 @@ def _integers(values: Any) -> bool:
 
 
 def _numbers(values: Any, count: int, low: float, high: float, also: float | None = None) -> bool:
-    return (
-        type(values) is list
-        and len(values) == count
-        and all(type(x) in (int, float) and (low <= x <= high or x == also) for x in values)
-    )
+    is_list = type(values) is list and len(values) == count
+    return is_list and all(type(x) in (int, float) and (low <= x <= high or x == also) for x in values)

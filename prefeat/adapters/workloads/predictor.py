@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,40 +12,9 @@ import torch
 from prefeat.adapters.torch.buffers import Allocate
 from prefeat.adapters.torch.collate import Batch, Sample, columns
 from prefeat.adapters.torch.dataset import Dataset, is_batch
-from prefeat.adapters.workloads.axes import CROSS, HIDDEN, LATENT, PREFEATURE, named
 from prefeat.common.errors import LabelError, UsageError
 from prefeat.store import Keys, Store
-from prefeat.store.schema import Field, Label, Stage, as_label
-
-
-def predictor_stage(
-    *,
-    contract: Mapping[str, Any],
-    latent: Sequence[int] = (3, 16, 60, 104),
-    hidden: Sequence[int] = (4680, 1536),
-    prefeature: Sequence[int] | None = None,
-    cross: Sequence[int] = (512, 12, 128),
-    timestep_dtype: str = "float32",
-) -> Stage:
-    """One record for each prompt, in a store with the dimensions prompt, chunk, step and block.
-
-    Chunks and steps count from 0. `prefeature` is the shape of one chunk's, by default that of `hidden`.
-    """
-    if timestep_dtype not in ("float32", "int64"):
-        raise UsageError(f"timesteps are 'float32' or 'int64', not {timestep_dtype!r}")
-    steps, latents = ("prompt", "chunk", "step"), named("latent", LATENT, latent)
-    clean = named("prefeature", PREFEATURE, hidden if prefeature is None else prefeature)
-    text = Field(("prompt", "block"), named("cross", CROSS, cross), "bfloat16")
-    fields = {
-        "noisy_latent": Field(steps, latents, "bfloat16"),
-        "timestep": Field(steps, {"frame": latent[0]}, timestep_dtype, round=True),
-        "hidden": Field(steps, named("hidden", HIDDEN, hidden), "bfloat16"),
-        "flow": Field(steps, latents, "bfloat16"),
-        "prefeature": Field(("prompt", "chunk", "block"), clean, "bfloat16"),
-        "cross_k": text,
-        "cross_v": text,
-    }
-    return Stage("predictor", per="prompt", fields=fields, contract=contract)
+from prefeat.store.schema import Label, as_label
 
 
 def _sample(
@@ -70,8 +39,18 @@ def _sample(
 class PredictorSamples(Dataset):
     """Every (prompt, chunk >= 1, target step >= 1), by position or by that tuple. Only what it names is read.
 
-    `prompts` chooses some of the store's. With `previous=False`, `previous_hidden` is zeros and is not read.
     A batch shares one chunk and target step, as `Sampler(group_by=("chunk", "target_step"))` arranges.
+
+    Args:
+        store: One with a `predictor_stage`.
+        block: That of the prefeatures and the text K and V.
+        previous: With False, `previous_hidden` is zeros and is not read.
+        prompts: Some of the store's. By default it is all.
+        check: Look for missing records now.
+
+    Example:
+        data = PredictorSamples(store, block=17)
+        data[3, 2, 1]["history_prefeature"]
     """
 
     def __init__(
@@ -111,7 +90,7 @@ class PredictorSamples(Dataset):
         if is_batch(index):
             return self.batch(index)
         prompt, chunk, step = key = self.key(index)
-        tensors = {name: rows[0] for name, rows in self._read([key], None, None).items()}
+        tensors = {name: rows[0] for name, rows in self.batch([key]).items() if torch.is_tensor(rows)}
         return tensors | {"prompt_id": prompt, "chunk": chunk, "target_step": step}
 
     def __getitems__(self, indices: Sequence[Any]) -> list[Any]:
@@ -125,18 +104,13 @@ class PredictorSamples(Dataset):
     ) -> Any:
         """Tensors as [sample, ...], with `prompt_ids` (a list), `chunk`, `anchor_step` and `target_step`."""
         keys = [self.key(index) for index in indices]
-        about = _describe_batch(keys)
-        return self._read(keys, allocate, threads) | about
-
-    def _read(self, keys: Sequence[Any], allocate: Allocate | None, threads: int | None) -> Batch:
-        allocate = allocate or self._buffers.for_batch()
-        batch: Batch = super().batch(keys, allocate=allocate, threads=threads)
+        about, allocate = _describe_batch(keys), allocate or self._buffers.for_batch()
+        batch: Batch = super().batch(keys, allocate=allocate, threads=threads) | about
         batch["history_prefeature"] = batch["history_prefeature"].flatten(1, 2)
         distances = (batch["timestep"].float() - batch["anchor_timestep"].float()).abs()
         batch["anchor_distance"] = distances.reshape(len(keys), -1).mean(dim=1)
         if "previous_hidden" not in batch:
-            shape, dtype = tuple(batch["target_hidden"].shape), self.store["hidden"].dtype
-            _, memory = allocate(shape, dtype)
+            _, memory = allocate(tuple(batch["target_hidden"].shape), self.store["hidden"].dtype)
             batch["previous_hidden"] = memory.zero_()
         return batch
 
@@ -164,9 +138,4 @@ def _describe_batch(keys: Sequence[tuple[Any, ...]]) -> Batch:
             'Use Sampler(group_by=("chunk", "target_step"))'
         )
     _, chunk, step = keys[0]
-    return {
-        "prompt_ids": [key[0] for key in keys],
-        "chunk": chunk,
-        "anchor_step": step - 1,
-        "target_step": step,
-    }
+    return {"prompt_ids": [x[0] for x in keys], "chunk": chunk, "anchor_step": step - 1, "target_step": step}

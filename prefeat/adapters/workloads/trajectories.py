@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from prefeat.adapters.torch.collate import Batch, Sample
@@ -12,38 +12,29 @@ from prefeat.adapters.torch.dataset import Dataset, is_batch
 from prefeat.adapters.torch.loader import Loader
 from prefeat.adapters.torch.sampler import Sampler
 from prefeat.adapters.torch.transfer import Device
-from prefeat.adapters.workloads.axes import HIDDEN, LATENT, named
 from prefeat.adapters.workloads.cases import Case, read_cases
 from prefeat.common.errors import RefusedError, StaleError
 from prefeat.store import Record, Store
-from prefeat.store.schema import Field, Label, Stage, describe, describe_some
+from prefeat.store.schema import Key, Label, describe, describe_some
 
 _TARGETS = ("hidden", "flow", "timestep")
 _CASES_PER_READ = 1024
 
 
-def trajectory_stage(
-    *,
-    contract: Mapping[str, Any],
-    hidden: Sequence[int] = (4680, 1536),
-    flow: Sequence[int] = (3, 16, 60, 104),
-) -> Stage:
-    """One record for each case, in a store with the dimensions case, chunk and step.
-
-    Its field `source` takes the case itself, as `read_cases` gives it, which binds the targets to it.
-    """
-    steps = ("case", "chunk", "step")
-    fields = {
-        "hidden": Field(steps, named("hidden", HIDDEN, hidden), "bfloat16"),
-        "flow": Field(steps, named("flow", LATENT, flow), "bfloat16"),
-        "timestep": Field(steps, {"frame": flow[0]}, "float32", round=True),
-        "source": Field("case", dtype="json"),
-    }
-    return Stage("trajectory", per="case", fields=fields, contract=contract)
-
-
 def put_target(record: Record, *, chunk: Label, step: Label, hidden: Any, flow: Any, timestep: Any) -> None:
-    """Put one step's target. `hidden` and `flow` must be bf16 already."""
+    """Put one step's target.
+
+    Args:
+        record: One of a `trajectory_stage`.
+        chunk: The chunk's label.
+        step: The step's label.
+        hidden: bf16 [token, width]. No other type is cast.
+        flow: bf16 [frame, channel, row, column].
+        timestep: [frame]. It is rounded to float32.
+
+    Example:
+        put_target(record, chunk=0, step=2, hidden=hidden, flow=flow, timestep=[833.33] * 3)
+    """
     for name, tensor in (("hidden", hidden), ("flow", flow)):
         if not str(found := getattr(tensor, "dtype", type(tensor))).endswith("bfloat16"):
             where = describe(record.key | {"chunk": chunk, "step": step})
@@ -64,8 +55,18 @@ def _one_target(store: Store, case: int, chunk: Label, step: Label) -> Sample:
 class TrajectoryCases(Dataset):
     """Item i is a case: `case_id`, `prompt` and `seed`. A batch is a list of them.
 
-    `cases` is what `read_cases` takes. A missing target, or one made from another prompt or seed, is
-    reported here.
+    A missing target, or one made from another prompt or seed, is reported here.
+
+    Args:
+        store: One with a `trajectory_stage`.
+        cases: What `read_cases` takes.
+        max_cases: Keep only this many of the first.
+
+    Example:
+        data = TrajectoryCases(store, "cases.jsonl")
+        for case in data.loader(seed=0):
+            for target in data.targets(case, device="cuda"):
+                loss = student(case["prompt"], target)
     """
 
     def __init__(self, store: Store, cases: Any, *, max_cases: int | None = None) -> None:
@@ -73,10 +74,23 @@ class TrajectoryCases(Dataset):
         super().__init__(store, _all_targets, [{"case": case["case_id"]} for case in self.cases])
         ids = [case["case_id"] for case in self.cases]
         runs = (ids[start : start + _CASES_PER_READ] for start in range(0, len(ids), _CASES_PER_READ))
-        _check_bound(self.cases, (source for run in runs for source in store["source"].at(case=run).value()))
+        self._check_bound(self.cases, (x for run in runs for x in store["source"].at(case=run).value()))
+
+    def _check_bound(self, cases: Sequence[Case], sources: Iterable[Any]) -> None:
+        """By `source`, since a record's fingerprint may be that of imported files, or none."""
+        edited: list[Key] = [
+            {"case": case["case_id"]}
+            for case, source in zip(cases, sources, strict=True)
+            if not isinstance(source, dict) or any(source.get(n) != case.get(n) for n in ("prompt", "seed"))
+        ]
+        if edited:
+            raise StaleError(
+                f"the targets of {len(edited):,} case(s) were made from another prompt or seed than the list "
+                f"has:{describe_some(edited, len(edited))}\nRestore it, or write them again with refresh=True"
+            )
 
     def __getitem__(self, index: Any) -> Any:
-        return self.batch(index) if is_batch(index) else self.cases[operator.index(index)].copy()
+        return self.batch(index) if is_batch(index) else self.cases[index].copy()
 
     def batch(self, indices: Sequence[Any], **_: Any) -> Any:
         return [self[index] for index in indices]
@@ -105,7 +119,7 @@ class TrajectoryCases(Dataset):
         keys = [{"case": case["case_id"], "chunk": chunk, "step": step} for chunk, step in pairs]
 
         def unbatch(batch: Batch) -> Batch:
-            _check_bound([case], batch["source"])  # the record may have been refreshed since the start
+            self._check_bound([case], batch["source"])  # the record may have been refreshed since the start
             return {name: batch[name][0] for name in _TARGETS} | dict(batch["key"][0])
 
         data, alone = Dataset(self.store, _one_target, keys, check=False), [[at] for at in range(len(keys))]
@@ -115,16 +129,3 @@ class TrajectoryCases(Dataset):
         """One target. Its copy to a GPU does not block."""
         (found,) = self.targets(case, order=[(chunk, step)], device=device)
         return found
-
-
-def _check_bound(cases: Sequence[Case], sources: Iterable[Any]) -> None:
-    edited = [
-        {"case": case["case_id"]}
-        for case, source in zip(cases, sources, strict=True)
-        if not isinstance(source, dict) or any(source.get(n) != case.get(n) for n in ("prompt", "seed"))
-    ]
-    if edited:
-        raise StaleError(
-            f"the targets of {len(edited):,} case(s) were made from another prompt or seed than the list has:"
-            f"{describe_some(edited, len(edited))}\nRestore the list, or write them again with refresh=True"
-        )
