@@ -22,9 +22,15 @@ class Case(TypedDict):
 
 
 def read_cases(source: Any, *, max_cases: int | None = None) -> list[Case]:
-    """Check a JSONL file or other table, or Python rows, and give the first `max_cases` of them.
+    """Check a list of cases, and give each as a dict of `case_id`, `prompt` and `seed`.
 
-    Without a `case_id` column the ids count from 0, and without a `seed` column every seed is 0.
+    Args:
+        source: A JSONL file or other table, or Python rows. Without a `case_id` column the ids count from 0,
+            and without a `seed` column every seed is 0.
+        max_cases: Keep only this many of the first.
+
+    Example:
+        cases = {case["case_id"]: case for case in read_cases("cases.jsonl")}
     """
     if isinstance(source, str | os.PathLike):
         table = read_path(Path(source).expanduser(), known=Case.__annotations__, bare="prompt", suffixes=())

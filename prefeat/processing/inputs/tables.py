@@ -14,21 +14,8 @@ import pyarrow.parquet as pq
 from prefeat.common.errors import InputError, UsageError
 from prefeat.processing.inputs.delimited import read_delimited
 from prefeat.processing.inputs.folders import list_files
-from prefeat.processing.inputs.lines import (
-    BOM as BOM,
-    filled_lines,
-    input_errors,
-    is_unicode as is_unicode,
-    json_lines,
-    refuse,
-)
-from prefeat.processing.inputs.raw import (
-    Columns as Columns,
-    RawTable as RawTable,
-    loose as loose,
-    named,
-    transpose,
-)
+from prefeat.processing.inputs.lines import filled_lines, input_errors, json_lines, refuse
+from prefeat.processing.inputs.raw import Columns, RawTable, loose, named, transpose
 
 
 @input_errors()
