@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from prefeat.common.errors import InputError
-from prefeat.processing.models.base import DEFAULT_STAGE
 from prefeat.processing.models.vision import VisionTeacher, check_versions
 from prefeat.processing.teacher import Row
 
@@ -28,13 +26,8 @@ class ImageTeacher(VisionTeacher):
 
     Args:
         model: A hub name or a folder.
-        blocks: Those whose outputs are stored, counting from 0. By default it is the last.
         tokens: Keep only that many, evenly spaced.
-        dtype: The type that is stored.
-        precision: The type that the model computes in.
-        stage: The name of the stage.
-        batch_size: The most records in one pass.
-        revision: A branch, tag or commit on the hub.
+        options: Those of all model teachers: blocks, dtype, precision, stage, batch_size and revision.
 
     Example:
         pf.ImageTeacher("facebook/dinov2-small", blocks=[3, 7])
@@ -43,28 +36,10 @@ class ImageTeacher(VisionTeacher):
     suffixes = IMAGE_SUFFIXES
     _kinds = ("image",)
     _input = "images"
+    batch_size = 16
 
-    def __init__(
-        self,
-        model: str | os.PathLike[str],
-        *,
-        blocks: Iterable[int] | None = None,
-        tokens: int | None = None,
-        dtype: str = "bfloat16",
-        precision: str = "float32",
-        stage: str = DEFAULT_STAGE,
-        batch_size: int = 16,
-        revision: str | None = None,
-    ) -> None:
-        super().__init__(
-            model,
-            revision=revision,
-            blocks=blocks,
-            dtype=dtype,
-            precision=precision,
-            stage=stage,
-            batch_size=batch_size,
-        )
+    def __init__(self, model: str | os.PathLike[str], *, tokens: int | None = None, **options: Any) -> None:
+        super().__init__(model, **options)
         self._plan(frames=None, tokens=tokens)
         self.stage = self._stage_with(_DECODER | {"versions": _pillow_versions()})
 
