@@ -52,7 +52,7 @@ def run(args: argparse.Namespace) -> Outcome:
     if job and (report.damaged or report.unreadable):
         result["recomputed"], text = None, f"{text}\nnothing was recomputed"
     elif job:
-        from prefeat.processing.build.trial import recompute
+        from prefeat.processing.build.recompute import recompute
 
         again = recompute(
             args.store, *job, count=args.recompute, tolerance=args.tolerance, device=args.device

@@ -1,3 +1,0 @@
-"""The former home of `recompute`."""
-
-from prefeat.processing.build.recompute import recompute as recompute
