@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +19,8 @@ class Teacher(ABC):
 
     The instance is pickled to each worker before `load`, so `__init__` holds settings and no weights.
     A row has the record's key and the declared `columns`, and nothing else: those columns are what the
-    record's fingerprint covers. A column that names a file arrives as an absolute `pathlib.Path`.
+    record's fingerprint covers. A column that names a file arrives as an absolute `pathlib.Path`, or as a
+    `PackedFile` if the file is inside a table or an archive. Both have `open("rb")` and `read_bytes()`.
 
     Example:
         class Lengths(pf.Teacher):
@@ -37,6 +38,9 @@ class Teacher(ABC):
     columns: Sequence[str] = ()
     """The input columns that it reads. `media` and `text` stand for the table's media and text columns."""
 
+    optional_columns: Sequence[str] = ()
+    """Those that it reads where the inputs have them. A row whose cell is null or empty lacks the name."""
+
     files: Sequence[str] = ()
     """Those of `columns` that name files, besides `media`. Their content is fingerprinted, not their name."""
 
@@ -52,11 +56,21 @@ class Teacher(ABC):
     repeatable: bool = True
     """Whether an input always gives the same values. A teacher that is random on purpose sets False."""
 
+    def choose_columns(self, available: Collection[str]) -> None:  # noqa: B027
+        """Called first, with the inputs' columns and roles. It may set `columns` and `stage` to suit them."""
+
     def adopt(self, stored: Stage) -> None:  # noqa: B027
         """Called with the store's stage of this name, if it has one, before the two are compared.
 
         A teacher that gives that stage's values under another description may set `stage` to it.
         """
+
+    def edition(self, row: Row) -> str:
+        """Names a change in how this one row is read, if there was one. It runs without `load`.
+
+        It joins the row's fingerprint, so a record from before the change is stale, and all others stay.
+        """
+        return ""
 
     def load(self, device: str) -> None:  # noqa: B027
         """Load the model onto `device`, such as "cpu" or "cuda:0". Called once per worker."""
