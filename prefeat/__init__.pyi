@@ -23,6 +23,7 @@ from .processing.copy import copy as copy
 from .processing.inputs import Inputs as Inputs
 from .processing.models import (
     ImageTeacher as ImageTeacher,
+    ModuleTeacher as ModuleTeacher,
     TextTeacher as TextTeacher,
     VideoTeacher as VideoTeacher,
 )

@@ -7,6 +7,7 @@ import inspect
 import json
 import os
 import pkgutil
+import re
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -21,7 +22,11 @@ def _blocks(text: str) -> list[int]:
     try:
         return [int(part) for part in text.split(",")]
     except ValueError:
-        raise argparse.ArgumentTypeError(f"expected numbers such as 3,7, not {text!r}") from None
+        raise argparse.ArgumentTypeError(f"expected numbers such as 3,7 or -1, not {text!r}") from None
+
+
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",")]
 
 
 def _setting(text: str) -> tuple[str, Any]:
@@ -37,22 +42,49 @@ def _setting(text: str) -> tuple[str, Any]:
 _FLAG = {"action": "store_true", "default": None}
 _NUMBER = {"type": int, "metavar": "N"}
 _FLOATS = {"choices": ["bfloat16", "float16", "float32"]}
-_MODEL_OPTIONS: dict[str, dict[str, Any]] = {
-    "blocks": {"type": _blocks, "metavar": "3,7", "help": "blocks to keep, from zero (default: the last)"},
-    "dtype": {**_FLOATS, "help": "the type that is stored (default: bfloat16)"},
-    "precision": {**_FLOATS, "help": "the type that the model computes in (default: float32)"},
-    "stage": {"metavar": "NAME", "help": "the stage to write (default: features)"},
-    "revision": {"help": "a branch, tag or commit on the hub"},
-    "tokens": {**_NUMBER, "help": "videos, images: keep N evenly spaced tokens"},
-    "frames": {**_NUMBER, "help": "videos: the central N frames (default: the model's own number, or 8)"},
-    "stride": {**_NUMBER, "help": "videos: take every Nth frame"},
-    "spread": {**_FLAG, "help": "videos: space the frames over the whole clip"},
-    "stream": {**_NUMBER, "help": "videos: which video stream, from zero"},
-    "strict": {**_FLAG, "help": "videos: decode every frame, to find damage anywhere"},
-    "max_tokens": {**_NUMBER, "help": "texts: the longest text (default: the model's, at most 8192)"},
-    "truncate": {**_FLAG, "help": "texts: cut longer texts instead of refusing them"},
-    "kv": {**_FLAG, "help": "texts: also keep the blocks' keys and values"},
-    "top_k": {**_NUMBER, "help": "texts: also keep the N largest log-probabilities"},
+_NAMES = {"type": _names, "metavar": "A,B"}
+# Each is passed to the teacher's class under its own name.
+_GROUPS: dict[str, dict[str, dict[str, Any]]] = {
+    "what --model stores (default: last_hidden_state, or a sentence model's sentence_embedding)": {
+        "outputs": {
+            **_NAMES,
+            "help": "the model's own outputs, such as pooler_output, logits or image_embeds",
+        },
+        "modules": {**_NAMES, "help": "the outputs of submodules, such as h.2.mlp"},
+        "blocks": {"type": _blocks, "metavar": "3,7", "help": "blocks' outputs, from 0, or -1 for the last"},
+        "pool": {"choices": ["mean", "cls", "last"], "help": "one vector in place of a record's tokens"},
+        "dtype": {**_FLOATS, "help": "the type that is stored (default: bfloat16)"},
+        "stage": {"metavar": "NAME", "help": "the stage to write (default: features)"},
+    },
+    "loading --model": {
+        "precision": {**_FLOATS, "help": "the type that it computes in (default: the checkpoint's own)"},
+        "revision": {"help": "a branch, tag or commit on the hub"},
+    },
+    "--model on texts, chats and token ids": {
+        "top_k": {**_NUMBER, "help": "store the N likeliest next tokens and their log-probabilities"},
+        "kv": {**_FLAG, "help": "store the keys and values of --blocks"},
+        "max_tokens": {**_NUMBER, "help": "the longest text (default: the model's, at most 8192)"},
+        "truncate": {**_FLAG, "help": "cut longer texts instead of refusing them"},
+    },
+    "--model on images and videos": {
+        "tokens": {**_NUMBER, "help": "keep N evenly spaced tokens"},
+    },
+    "--model on videos": {
+        "frames": {**_NUMBER, "help": "the central N frames (default: the model's own number, or 8)"},
+        "stride": {**_NUMBER, "help": "take every Nth frame"},
+        "spread": {**_FLAG, "help": "space the frames over the whole clip"},
+        "stream": {**_NUMBER, "help": "which video stream, from zero"},
+        "strict": {**_FLAG, "help": "decode every frame, to find damage anywhere"},
+    },
+}
+_MODEL_OPTIONS = [name for options in _GROUPS.values() for name in options]
+# Each is passed to `Inputs` under its own name.
+_INPUT_OPTIONS: dict[str, dict[str, Any]] = {
+    **{
+        f"{role}_column": {"metavar": "NAME", "help": f"the {role} column, if its name is unusual"}
+        for role in ("id", "media", "text")
+    },
+    "root": {"help": "where relative file names start (default: the table's folder)"},
 }
 
 
@@ -63,7 +95,7 @@ def _flag(name: str) -> str:
 def add_teacher_arguments(parser: argparse.ArgumentParser, *, required: bool) -> None:
     group = parser.add_argument_group("teacher")
     choice = group.add_mutually_exclusive_group(required=required)
-    choice.add_argument("--model", help="a Hugging Face model: a hub name or a folder")
+    choice.add_argument("--model", help="a transformers or timm model, or a LoRA: a hub name or a folder")
     choice.add_argument("--teacher", metavar="MODULE:CLASS", help="a teacher of your own")
     group.add_argument(
         "--set", type=_setting, action="append", default=[], metavar="NAME=VALUE",
@@ -71,25 +103,22 @@ def add_teacher_arguments(parser: argparse.ArgumentParser, *, required: bool) ->
     )  # fmt: skip
     group.add_argument("--batch-size", type=int, metavar="N", help="the most records in one pass")
     group.add_argument("--device", help="such as cpu or cuda:1 (default: the visible GPUs, or the CPU)")
-    model = parser.add_argument_group("options of --model")
-    model.add_argument(
+    group.add_argument(
         "--kind", choices=["video", "image", "text"], help="default: told from model and inputs"
     )
-    for name, settings in _MODEL_OPTIONS.items():
-        model.add_argument(_flag(name), **settings)
-    table = parser.add_argument_group("input tables")
-    for role in ("id", "media", "text"):
-        table.add_argument(
-            f"--{role}-column", metavar="NAME", help=f"the {role} column, if its name is unusual"
-        )
-    table.add_argument("--root", help="where relative file names start (default: the table's folder)")
+    for title, options in (_GROUPS | {"input tables": _INPUT_OPTIONS}).items():
+        group = parser.add_argument_group(title)
+        for name, settings in options.items():
+            group.add_argument(_flag(name), **settings)
+    # argparse takes only a lone negative number for a value, and --blocks -2,-1 for another option.
+    parser._negative_number_matcher = re.compile(r"-\.?\d")  # noqa: SLF001
 
 
 def chosen_inputs(args: argparse.Namespace) -> Inputs | None:
     from prefeat.processing.inputs.rows import Inputs
 
-    columns = {name: getattr(args, name) for name in ("id_column", "media_column", "text_column", "root")}
-    return None if args.inputs is None else Inputs(args.inputs, **columns)
+    options = {name: getattr(args, name) for name in _INPUT_OPTIONS}
+    return None if args.inputs is None else Inputs(args.inputs, **options)
 
 
 def chosen_teacher(args: argparse.Namespace) -> Teacher:

@@ -12,21 +12,17 @@ from prefeat.common.arguments import check_count
 from prefeat.common.errors import ContractError, InputError, UsageError
 from prefeat.processing.models.base import ModelTeacher
 from prefeat.processing.models.preparing.preprocessing import Preprocessing
-from prefeat.processing.models.survey import output_shapes
+from prefeat.processing.models.taps import BLOCK_FIELD
 from prefeat.store.schema import Stage
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from prefeat.processing.models.outputs.network import Network
     from prefeat.store import Record
-
-# Bounds the activations when an image model gets every frame of several long clips.
-_FRAMES_PER_PASS = 32
 
 
 class VisionTeacher(ModelTeacher):
-    """Stores `hidden`: [token, width] for an image or a clip, [frame, token, width] for a clip's frames."""
+    """A field holds an image's or a clip's values, or those of a clip's frames along the axis `frame`."""
 
     columns = ("media",)
     _modality = "vision"
@@ -34,30 +30,22 @@ class VisionTeacher(ModelTeacher):
     def load(self, device: str) -> None:
         import torch
 
-        network = self._load_network(device)
-        network.check_missing(lambda: self._run(network, torch.zeros(1, *self._pass_shape)))
-        self._loaded = network
+        trial = torch.zeros(1, *self._pass_shape)
+        self._loaded = self._load_network(device, lambda network: network(trial))
 
     def features(self, batch: Sequence[Tensor]) -> Tensor:
-        """From pixels to [batch, block, *axes of `hidden`], in the model's device and precision."""
-        import torch
+        """From pixels to the teacher's only field, on the model's device and before rounding to `dtype`.
 
-        for pixels in batch:
-            if tuple(pixels.shape) != self._input_shape:
-                raise UsageError(
-                    f"Expected pixels of shape {self._input_shape}, found {tuple(pixels.shape)}."
-                )
-        passes = torch.stack(list(batch)).view(-1, *self._pass_shape).split(_FRAMES_PER_PASS)
-        outputs = torch.cat([torch.stack(self._run(self._network, pixels), dim=1) for pixels in passes])
-        return outputs.unflatten(0, (len(batch), -1)).transpose(1, 2) if "frame" in self._axes else outputs
+        That is [batch, block, ...] for `hidden`, and [batch, ...] for any other.
+        """
+        return self._run(batch)[self._only_word()]
 
     def put(self, record: Record, features: Tensor) -> None:
         """Put one item of the result of `features` into its record."""
-        self._put_blocks(record, "hidden", features)
+        self._put([record], {self._only_word(): features[None]})
 
     def extract(self, batch: Sequence[Tensor], records: Sequence[Record]) -> None:
-        for record, features in zip(records, self.features(batch), strict=True):
-            self.put(record, features)
+        self._put(records, self._run(batch))
 
     def _plan(self, *, frames: int | None, tokens: int | None) -> None:
         """Work out the shapes and the contract, for clips of `frames` frames or for single images."""
@@ -66,19 +54,18 @@ class VisionTeacher(ModelTeacher):
         picture = (3, *self._preprocessing.crop)
         self._input_shape = picture if frames is None else (frames, *picture)
         self._pass_shape = self._input_shape if whole_clips else picture
-        count, width = self._output_shape()
-        self._kept = None if tokens is None else self._spaced(check_count(tokens, "tokens"), count)
-        self._axes = {} if frames is None or whole_clips else {"frame": frames}
-        self._axes |= {"token": count if self._kept is None else len(self._kept), "width": width}
+        shapes = self._survey(pixels=self._pass_shape)
+        self._kept = {} if tokens is None else self._spaced(check_count(tokens, "tokens"), shapes)
+        self._shapes = shapes | {word: [len(kept), shapes[word][-1]] for word, kept in self._kept.items()}
+        self._leading = {} if frames is None or whole_clips else {"frame": frames}
         self._contract = self._describe_model() | {
             "preprocessing": self._preprocessing.description,
-            "tokens": "all" if self._kept is None else {"evenly_spaced": len(self._kept)},
+            "tokens": {"evenly_spaced": tokens} if self._kept else "all",
         }
 
     def _stage_with(self, decoder: dict[str, Any]) -> Stage:
-        return self._make_stage(
-            {"hidden": self._block_field(self._axes)}, self._contract | {"decoder": decoder}
-        )
+        fields = self._tap_fields(self._shapes, self._leading)
+        return self._make_stage(fields, self._contract | {"decoder": decoder})
 
     def _pixels(self, frames: NDArray[Any], path: object) -> Tensor:
         try:
@@ -86,26 +73,43 @@ class VisionTeacher(ModelTeacher):
         except InputError as error:
             raise InputError(f"{path}: {error}") from error
 
-    def _output_shape(self) -> list[int]:
-        shapes = output_shapes(self._checkpoint, self._pass_shape)
-        chosen = {block: shapes[block] for block in self.blocks}
-        if len(set(map(tuple, chosen.values()))) > 1:
-            raise UsageError(
-                f"These blocks of {self._checkpoint.name} differ in [token, width]: {chosen}. "
-                "A field has one shape, so build each in a stage of its own."
-            )
-        return shapes[self.blocks[0]]
+    def _only_word(self) -> str:
+        if len(self._shapes) > 1:
+            raise UsageError(f"This takes a teacher with one field, and this one has {list(self._shapes)}.")
+        return next(iter(self._shapes))
 
-    def _spaced(self, tokens: int, count: int) -> list[int] | None:
-        if tokens > count:
+    def _spaced(self, tokens: int, shapes: Mapping[str, Sequence[int]]) -> dict[str, list[int]]:
+        """The places of the tokens that are kept, for each field that has more."""
+        counts = {word: shape[0] for word, shape in shapes.items() if len(shape) > 1}
+        if self._taps.pool or not counts:
+            raise UsageError("tokens chooses among a record's tokens, but only single vectors are stored.")
+        if tokens > (fewest := min(counts.values())):
             raise UsageError(
-                f"tokens is {tokens}, but {self._checkpoint.name} gives only {count} for this input."
+                f"tokens is {tokens}, but {self._checkpoint.name} gives only {fewest} for this input."
             )
-        return None if tokens == count else [round(place) for place in np.linspace(0, count - 1, tokens)]
+        return {
+            word: [round(place) for place in np.linspace(0, count - 1, tokens)]
+            for word, count in counts.items()
+            if count > tokens
+        }
 
-    def _run(self, network: Network, pixels: Tensor) -> list[Tensor]:
-        outputs = network(pixels.to(network.device, network.dtype))
-        return outputs if self._kept is None else [output[:, self._kept] for output in outputs]
+    def _run(self, batch: Sequence[Tensor]) -> dict[str, Tensor]:
+        import torch
+
+        from prefeat.processing.models.outputs.network import upload
+
+        for pixels in batch:
+            if tuple(pixels.shape) != self._input_shape:
+                raise UsageError(
+                    f"Expected pixels of shape {self._input_shape}, found {tuple(pixels.shape)}."
+                )
+        results = self._network(torch.stack(list(batch)).view(-1, *self._pass_shape))
+        for word, kept in self._kept.items():
+            results[word] = results[word].index_select(-2, upload(torch.tensor(kept), results[word].device))
+        for word in results if self._leading else ():
+            by_frame = results[word].unflatten(0, (len(batch), -1))
+            results[word] = by_frame.transpose(1, 2) if self.blocks and word == BLOCK_FIELD else by_frame
+        return results
 
 
 def check_versions(stage: Stage, found: Mapping[str, str]) -> None:

@@ -142,7 +142,7 @@ def test_a_loaded_teacher_pickles_without_its_weights(model):
 def test_two_models_share_a_store(model, tmp_path):
     Image.new("RGB", (40, 40), "red").save(tmp_path / "a.png")
     wider = save_image_model(tmp_path / "wider", hidden_size=32, patch_size=16)
-    run_teacher(ImageTeacher(model), tmp_path / "store", {"a": tmp_path / "a.png"})
+    run_teacher(ImageTeacher(model, blocks=[-1]), tmp_path / "store", {"a": tmp_path / "a.png"})
     second = ImageTeacher(wider, stage="wide", blocks=[0, 1])
     store = run_teacher(second, tmp_path / "store", {"a": tmp_path / "a.png"})
     assert store["hidden"].at(case="a", block=2).torch().shape == (17, 16)
@@ -153,7 +153,7 @@ def test_two_models_share_a_store(model, tmp_path):
     ("options", "message"),
     [
         ({"blocks": [3]}, "from 0 to 2"),
-        ({"blocks": [-1]}, "from 0 to 2"),
+        ({"blocks": [-4]}, "from 0 to 2"),
         ({"blocks": []}, "from 0 to 2"),
         ({"blocks": "1"}, "from 0 to 2"),
         ({"blocks": 1}, "a list"),
@@ -209,4 +209,4 @@ def test_a_truncated_checkpoint_is_named(model):
 def test_a_model_without_separate_blocks_is_refused(tmp_path, model_type):
     sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 8}
     with pytest.raises(UsageError, match="separate blocks"):
-        TextTeacher(save_model(tmp_path, model_type, **sizes))
+        TextTeacher(save_model(tmp_path, model_type, **sizes), blocks=[0])

@@ -44,12 +44,14 @@ def check_against_direct_calls(model, store, blocks, *, rtol, atol):
                 assert_close(stored.float(), tensor[0], rtol=rtol, atol=atol)
         logprobs = direct.logits[0].log_softmax(-1)
         stored, top_ids = (store[field].at(case=case).torch() for field in ("top_logprobs", "top_ids"))
-        assert_close(stored, logprobs.topk(5).values, rtol=0, atol=atol)
-        assert_close(stored, logprobs.gather(1, top_ids), rtol=0, atol=atol)
+        rounding = torch.finfo(stored.dtype).eps
+        assert_close(stored.float(), logprobs.topk(5).values, rtol=rounding, atol=atol)
+        assert_close(stored.float(), logprobs.gather(1, top_ids), rtol=rounding, atol=atol)
 
 
 def test_a_padded_batch_of_smollm2_matches_single_direct_calls(tmp_path):
-    store = run_teacher(TextTeacher(SMOL, blocks=[2, 9], kv=True, top_k=5), tmp_path / "store", TEXTS)
+    teacher = TextTeacher(SMOL, blocks=[2, 9], kv=True, top_k=5, precision="float32")
+    store = run_teacher(teacher, tmp_path / "store", TEXTS)
     assert store["hidden"].at(case="short", block=2).torch().dtype == torch.bfloat16
     check_against_direct_calls(SMOL, store, [2, 9], rtol=2**-8, atol=1e-3)
 

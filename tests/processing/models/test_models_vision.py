@@ -71,7 +71,7 @@ def test_dinov2_matches_a_direct_call_on_images_and_videos(tmp_path):
 
 
 def test_the_last_block_is_stored_without_the_final_norm(image_model):
-    teacher, model = ImageTeacher(image_model), AutoModel.from_pretrained(image_model)
+    teacher, model = ImageTeacher(image_model, blocks=[-1]), AutoModel.from_pretrained(image_model)
     teacher.load("cpu")
     pixels = processed(image_model, [noise(40, 50)])
     features, normed = teacher.features(pixels)[:, 0], model(pixels).last_hidden_state

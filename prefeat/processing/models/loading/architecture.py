@@ -1,19 +1,22 @@
-"""Make a transformers model, with or without its weights, and find the part and the blocks to run."""
+"""Make a transformers model, with or without its weights, and find the part to run."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
 from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
 from torch import nn
+from transformers.models.auto.auto_factory import _get_model_class
 
 from prefeat.common.errors import UsageError
-from prefeat.processing.models.loading.checkpoint import Checkpoint
+from prefeat.processing.models.loading.checkpoint import TIMM, Checkpoint
+from prefeat.processing.models.loading.files import Files
+from prefeat.processing.models.taps import Taps
 
 
 def read_config(checkpoint: Checkpoint) -> Any:
@@ -30,57 +33,109 @@ def read_config(checkpoint: Checkpoint) -> Any:
     return config
 
 
-def skeleton(checkpoint: Checkpoint) -> Any:
+def model_class(checkpoint: Checkpoint, config: Any, taps: Taps) -> Any:
+    """The bare model, unless the taps need a head, or an adapter names its layers as under one."""
+    if taps.next_tokens or checkpoint.adapter_config.get("task_type") == "CAUSAL_LM":
+        return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    if taps.need_head and not config.is_encoder_decoder:
+        timm = checkpoint.config["model_type"] == TIMM
+        for name in ["TimmWrapperForImageClassification"] if timm else config.architectures or ():
+            if getattr(found := getattr(transformers, name, None), "config_class", None) is type(config):
+                return found
+    # For T5 this leaves out the decoder, which an encoder's checkpoint does not hold.
+    for mapping in (transformers.MODEL_FOR_TEXT_ENCODING_MAPPING, transformers.MODEL_MAPPING):
+        if type(config) in mapping:
+            return _get_model_class(config, mapping)
+    raise ValueError(f"it has no bare model of the type {config.model_type!r}")
+
+
+def _class_and_config(checkpoint: Checkpoint, taps: Taps) -> tuple[Any, Any]:
+    config = read_config(checkpoint)
+    chosen = model_class(checkpoint, config, taps)
+    # The language model inside a multimodal one, as transformers' auto classes choose it.
+    inner = chosen.config_class is config.sub_configs.get("text_config")
+    return chosen, config.get_text_config() if inner else config
+
+
+def skeleton(checkpoint: Checkpoint, taps: Taps) -> Any:
     """The model on the meta device, where it has shapes and no values."""
     with loading(checkpoint), torch.device("meta"):
-        config = read_config(checkpoint)
-        return _auto_class(config).from_config(config, trust_remote_code=False, dtype=torch.float32).eval()
+        chosen, config = _class_and_config(checkpoint, taps)
+        return chosen._from_config(config, dtype=torch.float32).eval()  # noqa: SLF001
 
 
-def pretrained(checkpoint: Checkpoint, *, precision: str, head: bool) -> tuple[Any, set[str]]:
-    """The model on the CPU, with its language head if asked, and the names of the weights that it lacks."""
+class Loaded(NamedTuple):
+    model: Any
+    missing: dict[str, torch.Tensor]
+    """The weights that the checkpoint lacks. They hold NaN, so that no use of one can go unseen."""
+
+
+def pretrained(
+    checkpoint: Checkpoint, taps: Taps, *, precision: str, device: str, unused: Sequence[str]
+) -> Loaded:
+    """Read all but the `unused` layers straight onto `device`, or with "auto" over all visible GPUs."""
     checkpoint.verify()
     with loading(checkpoint):
-        config = read_config(checkpoint)
-        auto_class: Any = transformers.AutoModelForCausalLM if head else _auto_class(config)
-        model, report = auto_class.from_pretrained(
+        chosen, config = _class_and_config(checkpoint, taps)
+        # An adapter is matched against the whole model.
+        model, report = (chosen if checkpoint.adapter else _without(chosen, unused)).from_pretrained(
             checkpoint.folder,
             config=config,
             dtype=getattr(torch, precision),
+            device_map=device,
             use_safetensors=True,
-            trust_remote_code=False,
             output_loading_info=True,
             ignore_mismatched_sizes=True,
         )
+        state = model.state_dict(keep_vars=True)
+        lacking = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
+        missing = {
+            name: state[name] for name in sorted(lacking & state.keys()) if state[name].is_floating_point()
+        }
+        for weight in missing.values():
+            weight.data.fill_(torch.nan)
+        if checkpoint.adapter:
+            _add_adapter(model, checkpoint.adapter, whole=taps.need_head or taps.next_tokens)
     checkpoint.verify()
-    return model.eval(), {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
+    return Loaded(model.eval().requires_grad_(False), missing)
+
+
+def _without(whole: Any, layers: Sequence[str]) -> Any:
+    """A model class that lacks these layers from the start, so that they take no memory on any device."""
+
+    def make(self: Any, *args: Any, **kwargs: Any) -> None:
+        whole.__init__(self, *args, **kwargs)
+        for name in layers:
+            self.set_submodule(name, nn.Module())  # It has no forward, so a call raises.
+
+    # transformers looks a model's weight names and abilities up by these two names.
+    return type(whole.__name__, (whole,), {"__init__": make, "__module__": whole.__module__})
+
+
+def _add_adapter(model: Any, adapter: Files, *, whole: bool) -> None:
+    """Left unmerged, as in a direct call: merging rounds a small update away in 16 bits."""
+    report = model.load_adapter(str(adapter.folder), use_safetensors=True)
+    # A head that was trained along is of no use unless its output is asked for.
+    in_model = {model.base_model_prefix, *dict(model.named_children())}
+    unplaced = [key for key in report.unexpected_keys if whole or key.partition(".")[0] in in_model]
+    if wrong := sorted([*report.missing_keys, *unplaced]):
+        raise UsageError(
+            f"The adapter {adapter.name} does not fit its model, {type(model).__name__}: "
+            f"{len(wrong)} weights are missing or have no place, such as {', '.join(wrong[:3])}."
+        )
 
 
 def find_tower(model: Any, modality: str) -> Any:
-    """The part of `model` that takes "text" or "vision": half of CLIP, the encoder of T5, or all of it."""
-    if hasattr(model, "vision_model") and hasattr(model, "text_model"):
+    """The part of `model` that takes "text" or "vision": half of CLIP, T5's encoder, or all but the head."""
+    if is_dual(model):
         return getattr(model, f"{modality}_model")
-    return model.get_encoder() if model.config.is_encoder_decoder and modality == "text" else model
+    if model.config.is_encoder_decoder and modality == "text":
+        return model.get_encoder()
+    return model.base_model if isinstance(model.base_model, transformers.PreTrainedModel) else model
 
 
-def find_blocks(tower: Any, name: str) -> nn.ModuleList:
-    """The list of layers that has the length the config states, if it states one, and the most weights."""
-    depth = getattr(tower.config, "num_hidden_layers", None)
-    stacks = [
-        (parent, child)
-        for parent in tower.modules()
-        for child in parent.children()
-        if isinstance(child, nn.ModuleList) and len(child) > 0 and depth in (None, len(child))
-    ]
-    if stacks:
-        parent, largest = max(stacks, key=lambda stack: sum(p.numel() for p in stack[1].parameters()))
-        # Parallel lists, as in XLM, hold the pieces of each block, and no module gives a block's output.
-        if sum(other is parent and len(child) == len(largest) for other, child in stacks) == 1:
-            return largest
-    raise UsageError(
-        f"The model {name} ({type(tower).__name__}) keeps no single list of separate blocks, "
-        "so their outputs cannot be told apart. Write a teacher of your own for it."
-    )
+def is_dual(model: Any) -> bool:
+    return hasattr(model, "vision_model") and hasattr(model, "text_model")
 
 
 def is_causal(config: Any) -> bool:
@@ -93,15 +148,8 @@ def is_causal(config: Any) -> bool:
     )
 
 
-def _auto_class(config: Any) -> Any:
-    # For T5 this leaves out the decoder, which an encoder's checkpoint does not hold.
-    if type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING:
-        return transformers.AutoModelForTextEncoding
-    return transformers.AutoModel
-
-
 @contextmanager
-def loading(checkpoint: Checkpoint) -> Iterator[None]:
+def loading(checkpoint: Files) -> Iterator[None]:
     """Silence transformers' report of unused heads, since the caller checks weights, and name failures."""
     logging = transformers.logging
     verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()

@@ -1,20 +1,21 @@
-"""Find a model's files, in a folder or on the hub, and hold them to the hashes that a contract quotes."""
+"""A transformers or timm model on disk: its config, its weights, and perhaps a LoRA adapter on top."""
 
 from __future__ import annotations
 
-import hashlib
-import json
 import os
-from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
-from prefeat.common.errors import ContractError, UsageError
-from prefeat.common.fingerprints import file_sha256
+from safetensors import SafetensorError, safe_open
 
-_SETTINGS_FILES = ("*.json", "*.model", "*.codes", "vocab.txt", "merges.txt")
-_WEIGHTS = "model.safetensors"
-_WEIGHTS_INDEX = "model.safetensors.index.json"
+from prefeat.common.errors import UsageError
+from prefeat.processing.models.loading.files import Files
+
+TIMM = "timm_wrapper"
+"""The model type under which transformers runs timm's models."""
+
+_ADAPTER = "adapter_config.json"
+_ADAPTER_PLACES = ("base_model_name_or_path", "revision", "peft_version", "inference_mode", "auto_mapping")
+_PRECISIONS = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float32"}
 
 # These say where a config came from or how to run it; none changes what a block computes here.
 _INCIDENTAL = frozenset(
@@ -26,6 +27,8 @@ _INCIDENTAL = frozenset(
         "experts_implementation",
         "id2label",
         "label2id",
+        "label_descriptions",
+        "label_names",
         "task_specific_params",
         "torch_dtype",
         "transformers.js_config",
@@ -35,130 +38,74 @@ _INCIDENTAL = frozenset(
 )
 
 
-class Checkpoint:
-    """The files of one model. A hub name is resolved to one commit, which every later download uses."""
+class Checkpoint(Files):
+    """For an adapter, these are the files of the model that it was trained on, and `adapter` has its own."""
 
     def __init__(self, model: str | os.PathLike[str], *, revision: str | None = None) -> None:
-        self.name = os.fspath(model)
-        self._hashes: dict[str, str] = {}
-        self._commit: str | None = None
-        if self.name and os.path.isdir(self.name):
-            if revision is not None:
-                raise UsageError(
-                    f"{self.name} is a folder, so it has no revision {revision!r}. Leave it out."
-                )
-            self.folder = Path(self.name).absolute()
-        else:
-            self.folder = self._download(_SETTINGS_FILES, revision)
-            self._commit = self.folder.name
+        super().__init__(model, revision=revision)
+        self.adapter: Files | None = None
+        self.adapter_config = self.settings(_ADAPTER)
+        if self.adapter_config:
+            self.adapter = Files(model, revision=self._commit)
+            self.adapter.pin([_ADAPTER])
+            super().__init__(self._base_model(), revision=self.adapter_config.get("revision"))
         self.config = self._read_config()
 
-    def has(self, name: str) -> bool:
-        return (self.folder / name).is_file()
+    def holder(self, *names: str) -> Files:
+        """The adapter's files if they have one of these, as when it brings a tokenizer, else the model's."""
+        return self.adapter if self.adapter and any(map(self.adapter.has, names)) else self
 
-    def settings(self, name: str) -> dict[str, Any]:
-        """The JSON object in a file of the model, or an empty one if there is no such file."""
-        if not self.has(name):
-            return {}
-        self.pin([name])
-        try:
-            # A contract is strict JSON, which has no Infinity.
-            found = json.loads((self.folder / name).read_bytes(), parse_constant=str)
-        except ValueError as error:
-            raise UsageError(f"{self.folder / name} is not valid JSON: {error}") from error
-        if not isinstance(found, dict):
-            raise UsageError(f"{self.folder / name} must hold a JSON object, found {type(found).__name__}.")
+    def describe(self) -> dict[str, Any]:
+        """For a contract. This downloads the weights."""
+        found = {"weights_sha256": self.pin_weights(), "config": self.config}
+        if self.adapter:
+            config = {key: value for key, value in self.adapter_config.items() if key not in _ADAPTER_PLACES}
+            weights = self.adapter.pin_weights("adapter_model.safetensors")
+            found["adapter"] = {"weights_sha256": weights, "config": config}
         return found
 
-    def pin(self, names: Iterable[str]) -> str:
-        """Remember these files' hashes for `verify`.
-
-        Returns the SHA-256 of a single file, or else of the lines that `sha256sum` prints for them by name.
-        """
-        hashes = {name: file_sha256(self.folder / name) for name in sorted(names)}
-        self._hashes.update(hashes)
-        if len(hashes) == 1:
-            return next(iter(hashes.values()))
-        return hashlib.sha256(
-            "".join(f"{sha}  {name}\n" for name, sha in hashes.items()).encode()
-        ).hexdigest()
-
-    def pin_weights(self) -> str:
-        """Download the weights if needed, and return their hash."""
-        shards = sorted(set(self.settings(_WEIGHTS_INDEX).get("weight_map", {}).values()))
-        if not self.has(_WEIGHTS):
-            self._fetch([*filter(_is_safetensors, shards)] or [_WEIGHTS])
-        names = shards if shards and not self.has(_WEIGHTS) else [_WEIGHTS]
-        for name in names:
-            if not (_is_safetensors(name) and self.has(name)):
-                raise UsageError(
-                    f"The model {self.name} has no safetensors file {name}. Pickled weights are never "
-                    "loaded: if you trust them, load them yourself and write a folder with save_pretrained."
-                )
-        return self.pin(names)
+    def precision(self) -> str:
+        """As `from_pretrained` has it: the config's type, or else that of the first float weight."""
+        config = self.settings("config.json")
+        if (stated := config.get("dtype") or config.get("torch_dtype")) in _PRECISIONS.values():
+            return str(stated)
+        try:
+            with safe_open(self.folder / self.weight_files()[0], "numpy") as file:
+                types = [file.get_slice(name).get_dtype() for name in file.keys()]  # noqa: SIM118
+        except SafetensorError as error:
+            raise UsageError(f"The weights of {self.name} cannot be read: {error}") from error
+        return next((_PRECISIONS[name] for name in types if name in _PRECISIONS), "float32")
 
     def verify(self) -> None:
-        """Make sure that this machine has every pinned file, with the content that was hashed."""
-        self._fetch(list(self._hashes))
-        for name, expected in self._hashes.items():
-            found = file_sha256(self.folder / name) if self.has(name) else "no such file"
-            if found != expected:
-                raise ContractError(
-                    f"{self.folder / name} is not the file that the contract describes: expected SHA-256 "
-                    f"{expected}, found {found}. Every worker needs the same model folder, unchanged."
-                )
-        if self.has(_WEIGHTS) and _WEIGHTS not in self._hashes:
-            raise ContractError(f"{self.folder / _WEIGHTS} has appeared beside the weights that were hashed.")
+        super().verify()
+        if self.adapter:
+            self.adapter.verify()
 
-    def _fetch(self, names: Sequence[str]) -> None:
-        if self._commit is not None and not all(map(self.has, names)):
-            self.folder = self._download(names, self._commit)
-
-    def _download(self, patterns: Sequence[str], revision: str | None) -> Path:
-        from huggingface_hub import snapshot_download
-        from huggingface_hub.utils.tqdm import tqdm
-
-        class FileBar(tqdm):
-            """Silent for the small files, which are checked on every run."""
-
-            def __init__(self, *args: Any, **kwargs: Any) -> None:
-                quiet = {"disable": True} if patterns is _SETTINGS_FILES else {}
-                super().__init__(*args, **kwargs | quiet)  # type: ignore[no-untyped-call]
-
-        try:
-            return Path(
-                snapshot_download(
-                    self.name,
-                    revision=revision,
-                    allow_patterns=list(patterns),
-                    ignore_patterns="*/*",
-                    tqdm_class=FileBar,
-                )
-            )
-        except (OSError, ValueError) as error:
-            raise UsageError(
-                f"The model {self.name!r} is no folder, and cannot be fetched from the Hugging Face hub. "
-                f"Check the name, your access to it and the network. The hub client said: {error}"
-            ) from error
+    def _base_model(self) -> str:
+        config = self.adapter_config
+        # Prompt tuning and activated LoRA live in peft's own forward pass, and not in the model's layers.
+        if config.get("peft_type") != "LORA" or config.get("alora_invocation_tokens"):
+            raise UsageError(f"The adapter {self.name} is no plain LoRA. Write a teacher of your own for it.")
+        if not isinstance(base := config.get("base_model_name_or_path"), str) or not base:
+            raise UsageError(f"{self.folder / _ADAPTER} must name its model in base_model_name_or_path.")
+        return base
 
     def _read_config(self) -> dict[str, Any]:
         config = self.settings("config.json")
+        if "pretrained_cfg" in config:
+            config = {"model_type": TIMM} | config
         if "model_type" not in config:
             raise UsageError(
                 f"{self.name} is not a transformers model: expected a config.json with a model_type."
             )
         # Each of these makes transformers load weights or kernels that the hash does not cover.
         refused = [key for key in ("quantization_config", "transformers_weights") if config.get(key)]
-        refused += filter(self.has, ["adapter_config.json"])
+        refused += filter(self.has, [_ADAPTER])
         if refused:
             raise UsageError(
                 f"The model {self.name} has {refused[0]}. Save plain, merged weights and use those."
             )
         return _essential(config)
-
-
-def _is_safetensors(name: str) -> bool:
-    return name.endswith(".safetensors") and Path(name).name == name
 
 
 def _essential(config: dict[str, Any]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from prefeat.common.errors import InputError, UsageError
 from prefeat.processing.models.loading.checkpoint import Checkpoint
-from prefeat.processing.models.survey import _remembered
+from prefeat.processing.models.survey import remembered
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -25,7 +25,7 @@ class Preprocessing:
     def __init__(self, checkpoint: Checkpoint, *, video: bool) -> None:
         self._settings = _read_settings(checkpoint, video=video)
         self._model_type = checkpoint.config["model_type"]
-        self.description: dict[str, Any] = _remembered(_describe, checkpoint, self._settings)
+        self.description: dict[str, Any] = remembered(_describe, checkpoint, self._settings)
         """For a contract."""
         self.crop: list[int] = self.description["crop"]
 
