@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from math import prod
 from typing import Any
 
 import numpy as np
 
-from prefeat.common.arrays import BFLOAT16, Array, Shape, ceil_div, is_float
+from prefeat.common.arrays import BFLOAT16, Array, Shape, ceil_div, is_float, spread
 from prefeat.store import Store, StoredField, View, stored_stage
 from prefeat.store.schema import Status
 
@@ -72,12 +72,6 @@ def _mask(view: View, values: Array) -> None:
     for place, axis in enumerate(field.ragged):
         along = np.moveaxis(values, len(view.kept) + list(field.axes).index(axis), len(view.kept))
         along[np.arange(along.shape[len(view.kept)]) >= lengths[..., place, None]] = np.nan
-
-
-def spread(values: Array, dims: Sequence[str], wider: Sequence[str]) -> Array:
-    """A view of [*dims] that broadcasts against [*wider]."""
-    ordered = values.transpose([dims.index(dim) for dim in wider if dim in dims])
-    return np.expand_dims(ordered, [place for place, dim in enumerate(wider) if dim not in dims])
 
 
 def stage_lengths(store: Store, stage: str, status: Array) -> dict[str, Array]:

@@ -12,8 +12,8 @@ from xarray.backends import BackendArray, BackendEntrypoint
 from xarray.core import indexing
 
 import prefeat
-from prefeat.adapters.blocks import block_shape, corner, read_padded, spread, stage_lengths
-from prefeat.common.arrays import Array, ceil_div, is_float
+from prefeat.adapters.blocks import block_shape, corner, read_padded, stage_lengths
+from prefeat.common.arrays import Array, ceil_div, is_float, spread
 from prefeat.common.errors import StaleError, UsageError
 from prefeat.store import (
     Store,

@@ -24,13 +24,19 @@ COMMANDS = {
     "report": "write an HTML page about a store's values",
     "import": "take in safetensors, .npy or HDF5 files",
     "export": "write fields to safetensors or HDF5",
+    "drop": "remove a stage, some cases, or the failed records",
     "copy": "copy an idle store to or from a URL",
 }
 
 _EXTRAS = {
-    **dict.fromkeys(["torch", "transformers", "huggingface_hub", "PIL"], "models"),
+    **dict.fromkeys(
+        ["torch", "transformers", "huggingface_hub", "PIL", "pillow_heif", "diffusers", "accelerate"],
+        "models",
+    ),
     **dict.fromkeys(["xarray", "jinja2", "matplotlib"], "report"),
     "av": "video",
+    "peft": "lora",
+    "timm": "timm",
     "h5py": "hdf5",
     "s3fs": "s3",
 }

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from math import prod
 from typing import TYPE_CHECKING, Any
@@ -107,3 +107,31 @@ def ceil_div(a: int, b: int) -> int:
 def strides(shape: Sequence[int]) -> Shape:
     """Row-major strides, in items."""
     return tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def groups(values: Array) -> Iterator[tuple[int, Array]]:
+    """Each distinct integer in ascending order, with the places where it stands."""
+    order = np.argsort(values, kind="stable")
+    for places in np.split(order, np.flatnonzero(np.diff(values[order])) + 1) if len(values) else ():
+        yield values.item(places[0]), places
+
+
+def shared(
+    mask: Array, dims: Sequence[str], onto: Sequence[str], shape: Shape, reduce: Callable[..., Any]
+) -> Array:
+    """A bool [*dims] as [*onto] of this shape. Other dimensions are reduced, and new labels are False."""
+    kept = [dim for dim in dims if dim in onto]
+    mask = np.asarray(reduce(mask, axis=tuple(at for at, dim in enumerate(dims) if dim not in onto)))
+    sizes = [shape[onto.index(dim)] for dim in kept]
+    fitted, both = (
+        np.zeros(sizes, bool),
+        tuple(slice(min(pair)) for pair in zip(sizes, mask.shape, strict=True)),
+    )
+    fitted[both] = mask[both]
+    return np.broadcast_to(spread(fitted, kept, onto), shape)
+
+
+def spread(values: Array, dims: Sequence[str], wider: Sequence[str]) -> Array:
+    """A view of [*dims] that broadcasts against [*wider]."""
+    ordered = values.transpose([dims.index(dim) for dim in wider if dim in dims])
+    return np.expand_dims(ordered, [place for place, dim in enumerate(wider) if dim not in dims])

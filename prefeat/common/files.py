@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import fcntl
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -44,9 +45,18 @@ def storage_errors(doing: str) -> Iterator[None]:
         raise StorageError(f"cannot {doing}: {error}{advice}") from error
 
 
+def sync(descriptor: int) -> None:
+    """Make a file or folder durable. On macOS, fsync leaves it in the drive's own cache."""
+    if hasattr(fcntl, "F_FULLFSYNC"):
+        with suppress(OSError):  # network file systems do not have it
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+    os.fsync(descriptor)
+
+
 def sync_folder(folder: str) -> None:
     with opened(folder, os.O_RDONLY | os.O_DIRECTORY) as descriptor:
-        os.fsync(descriptor)
+        sync(descriptor)
 
 
 @contextmanager
@@ -58,7 +68,7 @@ def whole_file(path: str, partial: str, *, overwrite: bool = True) -> Iterator[i
     try:
         with opened(partial, os.O_RDWR | os.O_CREAT | os.O_EXCL) as descriptor:
             yield descriptor
-            os.fsync(descriptor)
+            sync(descriptor)
             release_pages(descriptor, 0, 0)  # all, so that a check reads the disk, not its cache
         (os.rename if overwrite else _link_or_rename)(partial, path)
     finally:

@@ -7,7 +7,7 @@ import json
 import os
 import stat
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -72,7 +72,10 @@ def file_sha256(path: str | os.PathLike[str]) -> str:
         if not stat.S_ISREG(status.st_mode):
             raise InputError(f"{path} is not a file")
         signature, settled = file_version(status)
-        if digest := _recall(signature):
+        # Inode numbers repeat between disks and machines, and some file systems make them up.
+        place = f"{status.st_dev} {os.path.abspath(path)!a} {signature}"
+        name = hashlib.sha256(place.encode()).hexdigest()[:32]
+        if digest := _recall(name):
             return digest
         with open(path, "rb") as file:
             digest = hashlib.file_digest(file, "sha256").hexdigest()
@@ -80,13 +83,42 @@ def file_sha256(path: str | os.PathLike[str]) -> str:
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
     if unchanged and settled:
-        _remember(signature, digest)
+        _remember(name, digest)
     return digest
 
 
-def _plain(value: Any) -> object:
+def remembered_flag(question: object, answer: Callable[[], bool]) -> bool:
+    """`answer()`, asked once on this machine. `question` is any input, so a file counts by its content."""
+    name = fingerprint(question).hex()
+    if not (found := _recall(name)):
+        _remember(name, found := str(int(answer())) * 64)
+    return found[0] == "1"
+
+
+def is_file(value: object) -> bool:
+    """Whether an input's value counts by a file's content: a path, or a file that is packed in another."""
+    return isinstance(value, os.PathLike) or hasattr(value, "content_sha256")
+
+
+def hashed(value: Any) -> Any:
+    """A value with the same fingerprint that names no file any more, so that the file is read once."""
     if isinstance(value, os.PathLike):
         return {"$file": file_sha256(value)}
+    return {"$file": value.content_sha256()} if is_file(value) else value
+
+
+def paths_in(value: Any) -> Iterator[str]:
+    """The files that an input names."""
+    if isinstance(value, os.PathLike):
+        yield os.fspath(value)
+    elif isinstance(value, Mapping | list | tuple):
+        for inner in value.values() if isinstance(value, Mapping) else value:
+            yield from paths_in(inner)
+
+
+def _plain(value: Any) -> object:
+    if is_file(value):
+        return hashed(value)
     if isinstance(value, bytes | bytearray):
         return {"$bytes": hashlib.sha256(value).hexdigest()}
     if isinstance(value, Mapping):

@@ -9,22 +9,27 @@ from prefeat.store.access import (
     find_store,
     is_store,
     keep_table,
+    labels_of,
+    mark_dropped,
     refuse_inside,
     stage_writer,
 )
 from prefeat.store.commits.consistency import consistently
 from prefeat.store.commits.stage import StoredStage
-from prefeat.store.commits.table import Table
 from prefeat.store.format.layout import StageLayout
 from prefeat.store.read.keys import Keys
 from prefeat.store.read.plan import Stack
 from prefeat.store.read.run import TileRead, run_reads
 from prefeat.store.read.views import StoredField, View, describe_cell, stack_views, stage_of, view_at
 from prefeat.store.storage.locations import Location, local_folder
-from prefeat.store.store import Store, create, open, stored_stage
+from prefeat.store.store import Store, create, done_mask, open, stored_stage
 from prefeat.store.summary import as_text
+from prefeat.store.tables.history import wanted
+from prefeat.store.tables.joins import Join, find_joins
+from prefeat.store.tables.table import Table
+from prefeat.store.write.copying import copy_record
 from prefeat.store.write.pending import find_stale, in_part, shard_order, stale_error
-from prefeat.store.write.record import Record
+from prefeat.store.write.record import Record, put_batch
 from prefeat.store.write.writer import Writer, begin_record
 
 __all__ = [  # noqa: RUF022 - in groups
@@ -41,6 +46,8 @@ __all__ = [  # noqa: RUF022 - in groups
     "open",
     # Stores
     "add_stage",
+    "done_mask",
+    "labels_of",
     "as_text",
     "find_labels",
     "find_store",
@@ -52,6 +59,12 @@ __all__ = [  # noqa: RUF022 - in groups
     "StageLayout",
     "StoredStage",
     "begin_record",
+    "copy_record",
+    "Join",
+    "find_joins",
+    "mark_dropped",
+    "put_batch",
+    "wanted",
     "find_stale",
     "in_part",
     "shard_order",

@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import html
+import os
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from prefeat.common.arrays import Array
+from prefeat.common.arrays import Array, shared
 from prefeat.common.errors import ContractError, FormatError, LabelError, UsageError
 from prefeat.common.files import storage_errors
+from prefeat.common.fingerprints import file_version
 from prefeat.store.commits.catalog import Catalog
+from prefeat.store.commits.consistency import is_trusted
 from prefeat.store.commits.dimensions import Dimension
 from prefeat.store.commits.stage import StoredStage
-from prefeat.store.commits.table import NO_TABLE, Table
 from prefeat.store.read.cells import FieldReader
 from prefeat.store.read.keys import Keys
-from prefeat.store.read.views import StoredField
+from prefeat.store.read.views import StoredField, stage_of
 from prefeat.store.schema.labels import Key, Label
 from prefeat.store.schema.stage import Stage, as_json, differences
 from prefeat.store.schema.status import Status
@@ -25,9 +29,18 @@ from prefeat.store.storage.base import Storage
 from prefeat.store.storage.local import LocalStorage
 from prefeat.store.storage.locations import Location, connect, local_folder
 from prefeat.store.summary import as_text, summarize
+from prefeat.store.tables.history import wanted
+from prefeat.store.tables.table import Table
+from prefeat.store.write.dropping import drop_records
 from prefeat.store.write.writer import RecordInputs, Writer
 
 Expectation = Mapping[str, str | Mapping[str, Any]]
+
+
+class _SeenTable(NamedTuple):
+    table: Table
+    state: object
+    checked_at: float
 
 
 class Store:
@@ -45,7 +58,7 @@ class Store:
         catalog.require_store()
         self._catalog = catalog
         self._fields: dict[str, StoredField] = {}
-        self._tables: dict[str, Table] = {}
+        self._tables: dict[str | None, _SeenTable] = {}
 
     @property
     def location(self) -> str:
@@ -71,7 +84,7 @@ class Store:
     @property
     def stages(self) -> dict[str, Stage]:
         """Each stage's declaration, by name."""
-        self._catalog.reload()
+        self._catalog.refresh()
         return {name: stored.stage for name, stored in self._catalog.stages.items()}
 
     def __iter__(self) -> Iterator[str]:
@@ -79,15 +92,15 @@ class Store:
         return (name for stage in self.stages.values() for name in stage.fields)
 
     def __getitem__(self, name: str) -> StoredField:
-        try:
-            return self._fields[name]
-        except KeyError:
-            owner = next((stage.name for stage in self.stages.values() if name in stage.fields), None)
+        known = self._fields.get(name)
+        if known and self._catalog.stages.get(known.stage.name) is stage_of(known):
+            return known
+        self._catalog.reload()
+        owner = next((stage.name for stage in self.stages.values() if name in stage.fields), None)
         if owner is None:
             raise LabelError(f"{self.location} has no field {name!r}; it has {list(self)}")
-        return self._fields.setdefault(
-            name, StoredField(FieldReader(self._catalog, self._catalog.stages[owner], name))
-        )
+        self._fields[name] = StoredField(FieldReader(self._catalog, self._catalog.stages[owner], name))
+        return self._fields[name]
 
     def keys(self, /, **labels: Any) -> Keys:
         """The lazy product of these labels, in the order given.
@@ -99,12 +112,12 @@ class Store:
             store.keys(case=..., chunk=range(1, 8))
         """
         chosen: dict[str, Sequence[Label] | Dimension] = {}
-        for name, wanted in (labels or dict.fromkeys(self._catalog.dimensions, ...)).items():
+        for name, asked in (labels or dict.fromkeys(self._catalog.dimensions, ...)).items():
             dimension = self._catalog.dimension(name)
-            at = self._catalog.select(dimension, wanted, "the store")
+            at = self._catalog.select(dimension, asked, "the store")
             known = dimension.labels
             chosen[name] = (
-                dimension if wanted is ... else [known[i] for i in ([at] if isinstance(at, int) else at)]
+                dimension if asked is ... else [known[i] for i in ([at] if isinstance(at, int) else at)]
             )
         return Keys(chosen)
 
@@ -113,8 +126,12 @@ class Store:
         return stored_stage(self, stage).status()
 
     def done(self, stage: str | None = None) -> list[Key]:
-        """The keys of the finished records, in row-major order."""
-        return stored_stage(self, stage).keys(np.argwhere(self.status(stage) == Status.DONE))
+        """The keys of the finished records, in row-major order.
+
+        Args:
+            stage: Its name. Without one, they are the first stage's keys that every stage has finished.
+        """
+        return _chosen_stages(self, stage)[0].keys(np.argwhere(done_mask(self, stage)[1]))
 
     def failures(self, stage: str | None = None) -> list[tuple[Key, str]]:
         """The key and the reason of each record that failed."""
@@ -128,12 +145,60 @@ class Store:
         return [(stored.key(positions), reason) for positions, reason in sorted(found)]
 
     def table(self, stage: str | None = None) -> Table:
-        """The input table that the stage was built from, which is empty if none was kept."""
-        name = stored_stage(self, stage).name
-        saved = self._catalog.schema.tables.get(name, NO_TABLE)
-        if name not in self._tables or self._tables[name].saved != saved:
-            self._tables[name] = Table(self._catalog.storage, saved)
-        return self._tables[name]
+        """The input table that a stage was built from, which is empty if none was kept.
+
+        Args:
+            stage: Its name. Without one, it is the first table, with the rows that every stage has.
+        """
+        seen = self._tables.get(stage)
+        if seen and is_trusted(seen.checked_at):
+            return seen.table
+        now, stages = time.monotonic(), _chosen_stages(self, stage)
+        stages = [stored for stored in stages if stored.table] or stages[:1]
+        state = (self._catalog.schema.commit.generation, self._commits(stages))
+        table = (
+            seen.table if seen and seen.state == state else Table(self._catalog, stages, seen and seen.table)
+        )
+        self._tables[stage] = _SeenTable(table, state, now)
+        return table
+
+    def _commits(self, stages: Sequence[StoredStage]) -> object:
+        """Something that changes with each commit. A folder's time tells that, unless it is too recent."""
+        if not self.is_local:
+            return None
+        with suppress(OSError):
+            versions = [file_version(os.stat(f"{self.location}/commits/{stage.folder}")) for stage in stages]
+            if all(settled for _, settled in versions):
+                return versions
+        return [stage.committed() for stage in stages]
+
+    def drop(
+        self,
+        *,
+        stage: str | None = None,
+        keys: Iterable[Mapping[str, Any]] | None = None,
+        failed: bool = False,
+    ) -> int:
+        """Remove a stage or some records, free their room, and return how many records had been tried.
+
+        Dropped records do not count as missing. A build whose inputs name them makes them again.
+
+        Args:
+            stage: Alone, the stage to remove, whose names are then free. Else the only one to change.
+            keys: The records to remove. A key that leaves out a dimension stands for all of its labels.
+            failed: Remove the notes of all records that failed.
+
+        Example:
+            store.drop(keys=[{"case": "cat"}])
+        """
+        if keys is None and not failed:
+            if stage is None:
+                raise UsageError("say what to drop: a stage, some keys, or the failed records")
+            count = int(stored_stage(self, stage).status().astype(bool).sum())
+            self._catalog.drop_stage(stage)
+            return count
+        keys = [keys] if isinstance(keys, Mapping) else list(keys or ())
+        return drop_records(self._catalog, _chosen_stages(self, stage), keys, failed=failed)
 
     def append(self, dimension: str, labels: Iterable[Label]) -> None:
         """Add labels at the end of a dimension. No record is rewritten.
@@ -253,7 +318,26 @@ def check_contract(store: Store, name: str, expected: str | Mapping[str, Any]) -
 def stored_stage(store: Store, name: str | None = None) -> StoredStage:
     """A stage's records, by position. It needs no name if the store has only one."""
     catalog = store._catalog
-    catalog.reload()
+    catalog.refresh()
     if name is None and len(catalog.stages) != 1:
         raise UsageError(f"name one of the store's stages: {list(catalog.stages)}")
     return catalog.stage(name or next(iter(catalog.stages)))
+
+
+def _chosen_stages(store: Store, name: str | None) -> list[StoredStage]:
+    """That stage, or all of them."""
+    first = stored_stage(store, name or next(iter(store.stages), None))
+    return [first] if name else list(store._catalog.stages.values())
+
+
+def done_mask(store: Store, stage: str | None = None) -> tuple[tuple[str, ...], Array]:
+    """What `Store.done` lists: the keys' dimensions, and a bool array over them."""
+    first, *others = _chosen_stages(store, stage)
+    done = np.asarray(first.status() == Status.DONE)
+    for other in others:
+        finished, asked = np.asarray(other.status() == Status.DONE), wanted(other)
+        # Where it runs per more dimensions, a key is finished once all that were asked for under it are.
+        whole = finished | ~shared(asked, other.stage.per, other.stage.per, finished.shape, np.all)
+        for mask, reduce in ((whole, np.all), (finished, np.any)):
+            done = done & shared(mask, other.stage.per, first.stage.per, done.shape, reduce)
+    return first.stage.per, done

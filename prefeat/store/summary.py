@@ -4,25 +4,29 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Mapping
-from math import prod
 from typing import Any
 
 import numpy as np
 
 from prefeat.common.progress import format_bytes
 from prefeat.store.commits.catalog import Catalog
-from prefeat.store.commits.log import FORMAT
 from prefeat.store.commits.stage import StoredStage
 from prefeat.store.schema.status import Status
+from prefeat.store.tables.history import missing_count
 
 Json = dict[str, Any]
 
 
 def summarize(catalog: Catalog) -> Json:
-    """Reads commits only: no labels, and no tensor data."""
+    """Reads no labels, and no tensor data."""
     sizes = {name: len(dimension) for name, dimension in catalog.dimensions.items()}
     stages = {name: _stage(stage, sizes) for name, stage in catalog.stages.items()}
-    return {"location": catalog.storage.location, "format": FORMAT, "dimensions": sizes, "stages": stages}
+    return {
+        "location": catalog.storage.location,
+        "format": catalog.schema.commit.body["format"],
+        "dimensions": sizes,
+        "stages": stages,
+    }
 
 
 def _stage(stored: StoredStage, sizes: Mapping[str, int]) -> Json:
@@ -33,7 +37,8 @@ def _stage(stored: StoredStage, sizes: Mapping[str, int]) -> Json:
         raw_bytes += int(ledger.raw_bytes.sum())
         for name in file_bytes:
             file_bytes[name] += ledger.file_bytes.get(name, 0)
-    total, done, failed = prod(stored.shape), int(counts[Status.DONE]), int(counts[Status.FAILED])
+    done, failed = int(counts[Status.DONE]), int(counts[Status.FAILED])
+    total = done + failed + missing_count(stored)
     fields = {
         name: {
             "dtype": field.dtype,

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -13,29 +13,25 @@ from prefeat.common.arrays import Array
 from prefeat.common.errors import UsageError
 from prefeat.common.fingerprints import UNBOUND, fingerprint
 from prefeat.common.threads import default_threads
+from prefeat.processing.build.items import Item as Item, input_fingerprint
 from prefeat.processing.inputs.rows import Rows, load_rows
 from prefeat.processing.teacher import Row, Teacher
 from prefeat.store import (
     Location,
     Store,
     StoredStage,
+    add_stage,
     create,
     find_labels,
     find_stale,
     find_store,
     keep_table,
+    labels_of,
     local_folder,
+    stage_writer,
     stored_stage,
 )
 from prefeat.store.schema import Key, Label, Stage, Status, check_labels, check_same_stage
-
-
-class Item(NamedTuple):
-    """One record to make."""
-
-    positions: tuple[int, ...]
-    row: Row
-    replace: bool = False
 
 
 def row_fingerprint(row: Row, columns: Sequence[str]) -> bytes:
@@ -60,13 +56,18 @@ class BuildPlan:
                 f"a teacher is an instance of a prefeat.Teacher that has a `stage`, not {teacher!r}"
             )
         check_count(teacher.batch_size, "the teacher's batch_size")
-        self.teacher, self.stage = teacher, teacher.stage
+        self.teacher = teacher
         self.store = find_store(target)
         """None until there is one."""
         self.location = self.store.location if self.store else str(target)
-        self._dimensions = self.store.dimensions if self.store else {}
-        if self.stored:
-            check_same_stage(self.stored.stage, self.stage)
+        self._dimensions = labels_of(self.store) if self.store else {}
+        self.stage = self._settle_stage()
+        self.notes: list[str] = []
+        """What the user should be told."""
+        self.editions: Array | None = None
+        """That of each row in the store's table, once it is kept there."""
+        self.replaced: set[int] = set()
+        """The stale records, if those are to be replaced."""
         self.rows = self._load(inputs)
         self.given = {name: check_labels(name, labels) for name, labels in teacher.dimensions.items()}
         self.columns = (
@@ -76,6 +77,13 @@ class BuildPlan:
         self._combinations = list(itertools.product(*self.crossed.values()))
         self.count = (len(self.rows) if self.rows else 1) * len(self._combinations)
         self.positions = self._locate()
+
+    def _settle_stage(self) -> Stage:
+        stages = self.store.stages if self.store else {}
+        if stored := stages.get(self.teacher.stage.name):
+            self.teacher.adopt(stored)
+            check_same_stage(stored, self.teacher.stage)
+        return self.teacher.stage
 
     @property
     def stored(self) -> StoredStage | None:
@@ -101,7 +109,7 @@ class BuildPlan:
     def _as_stored(self, dim: str, labels: list[Any]) -> list[Any]:
         """A CSV spells as "7" what a JSONL or the store has as 7."""
         known = self._known(dim) if dim in self.given or dim in self._dimensions else ()
-        if not known or type(known[0]) is type(labels[0]):
+        if not known or type(known[-1]) is type(labels[0]):
             return labels
         if isinstance(known[0], str):
             return list(map(str, labels))
@@ -128,21 +136,54 @@ class BuildPlan:
             grid[..., place] = positions[:, None] if dim in self.columns else positions
         return grid.reshape(self.count, len(self.stage.per))
 
-    def declare(self) -> Store:
+    def declare(self, record_bytes: float | None = None) -> Store:
         """Create the store or add to it, so that it has the stage and a place for every record."""
         new: dict[str, Sequence[Label]] = {dim: [] for dim in self.columns if dim not in self._dimensions}
         store = create(self.location, new | self.given)
         store = self.store = self.store or store
-        for dim in self.columns:
-            store.append(dim, self.labels(dim))
-        store.writer(self.stage).close()
+        for dim, labels in self.columns.items():
+            if len(lacking := np.flatnonzero(self._row_positions(dim) < 0)):
+                store.append(dim, dict.fromkeys(labels[at] for at in lacking.tolist()))
         if (self.positions < 0).any():
             self.positions = self._locate()
+        add_stage(store, self.stage, record_bytes)
+        stage_writer(store, self.stage.name).close()  # settles what killed writers left
         return store
 
+    def _row_positions(self, dim: str) -> Array:
+        """int64 [row]"""
+        return self.positions[:: max(1, len(self._combinations)), self.stage.per.index(dim)]
+
+    def named_positions(self) -> Iterator[dict[str, Array]]:
+        """The positions of the keys that the inputs have, by dimension, with -1 for a new label."""
+        yield {dim: self._row_positions(dim) for dim in self.columns}
+
     def keep_table(self, store: Store) -> None:
-        if self.rows:
-            keep_table(store, self.stage.name, self.rows.table() | self.columns)
+        """A finished record takes a changed row only if what the teacher reads of it is the same."""
+        if (rows := self.rows) is None:
+            return
+        stored = stored_stage(store, self.stage.name)
+
+        def is_current(indices: Array, records: Array) -> Array:
+            def inputs_of(at: Array) -> Iterator[bytes]:
+                for row, key in zip(rows.take(indices[at].tolist()), stored.keys(records[at]), strict=True):
+                    yield input_fingerprint(self.teacher, row | key)
+
+            stale = find_stale(stored, records, inputs_of, allowed=True, threads=self._threads)
+            return ~np.isin(np.arange(len(records)), stale)
+
+        self.editions = keep_table(
+            store,
+            self.stage.name,
+            rows.table() | self.columns,
+            positions={dim: self._row_positions(dim) for dim in self.columns},
+            is_current=is_current,
+        )
+
+    @property
+    def _threads(self) -> int:
+        """Only hashing files releases the GIL."""
+        return default_threads() if self.rows and self.rows.files else 1
 
     def key(self, number: int) -> Key:
         row, combination = divmod(number, len(self._combinations))
@@ -150,9 +191,34 @@ class BuildPlan:
         key |= zip(self.crossed, self._combinations[combination], strict=True)
         return {dim: key[dim] for dim in self.stage.per}
 
+    def _rows(self, numbers: Sequence[int]) -> list[Row]:
+        if self.rows is None:
+            return list(map(self.key, numbers))
+        values = self.rows.take([number // len(self._combinations) for number in numbers])
+        return [row | self.key(number) for row, number in zip(values, numbers, strict=True)]
+
     def row(self, number: int) -> Row:
-        values = self.rows.take([number // len(self._combinations)])[0] if self.rows else {}
-        return values | self.key(number)
+        return self._rows([number])[0]
+
+    def items(self, numbers: Sequence[int] | Array) -> list[Item]:
+        """What a worker needs to make these records."""
+        chosen = np.asarray(numbers, np.int64)
+        editions = chosen * 0 if self.editions is None else self.editions[chosen // len(self._combinations)]
+        parts = zip(
+            chosen.tolist(),
+            self.positions[chosen].tolist(),
+            self._rows(chosen.tolist()),
+            editions.tolist(),
+            strict=True,
+        )
+        return [
+            Item(tuple(at), row, number in self.replaced, edition, self.source_names)
+            for number, at, row, edition in parts
+        ]
+
+    @property
+    def source_names(self) -> Mapping[str, str]:
+        return {}
 
     def _placed(self, numbers: Array) -> Array:
         """bool [number]: whether the store has a place for each record."""
@@ -171,15 +237,15 @@ class BuildPlan:
             return np.zeros(0, np.int64)
         placed = np.sort(numbers[self._placed(numbers)])
 
-        def input_of(at: int) -> bytes:
-            return row_fingerprint(self.row(placed.item(at)), self.teacher.columns)
+        def inputs_of(at: Array) -> list[bytes]:
+            return [input_fingerprint(self.teacher, row) for row in self._rows(placed[at].tolist())]
 
         stale = find_stale(
             stored,
             self.positions[placed],
-            input_of,
+            inputs_of,
             allowed=allowed,
-            threads=default_threads(),
+            threads=self._threads,
             progress=progress,
         )
         return np.asarray(placed[stale])

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 
 from prefeat.common.errors import DamageError
 from prefeat.store.commits.catalog import Catalog
-from prefeat.store.commits.dimensions import LISTS
+from prefeat.store.commits.dropping import TABLES
 from prefeat.store.commits.ledger import Ledger
 from prefeat.store.commits.log import Log, Staging, list_staging
 from prefeat.store.commits.schema_log import SCHEMA
 from prefeat.store.commits.stage import StoredStage
+from prefeat.store.commits.twins import LISTS
 from prefeat.store.schema.status import Status
 from prefeat.store.storage.base import Storage
 from prefeat.store.storage.disk import TEMPORARY, Disk
@@ -38,7 +40,7 @@ def fill_gaps(disk: Disk, log: Log, gaps: Iterable[int]) -> None:
         disk.place(log.path(generation), b"")
 
 
-def drop_records(disk: Disk, stage: StoredStage, base: Ledger, slots: Iterable[int]) -> None:
+def drop_damaged(disk: Disk, stage: StoredStage, base: Ledger, slots: Iterable[int]) -> None:
     """Offer the commit after `base` without these records, and with all files made anew.
 
     If another commit comes first, nothing is dropped: the records may have been rewritten.
@@ -47,7 +49,7 @@ def drop_records(disk: Disk, stage: StoredStage, base: Ledger, slots: Iterable[i
     log.settle(disk, base.commit)
     changes = [Change(slot, base, Status.MISSING, replace=True) for slot in slots]
     Rewrite(disk, stage, base.shard, changes).attempt(base, changes)
-    log.settle(disk, log.read(log.newest(base.commit.generation + 1)))
+    log.settle(disk, log.read_from(log.newest(base.commit.generation + 1)))
 
 
 def remove_unsettled(disk: Disk, log: Log, generation: int) -> None:
@@ -59,36 +61,43 @@ def remove_unsettled(disk: Disk, log: Log, generation: int) -> None:
 
 def find_leftovers(catalog: Catalog) -> list[str]:
     """The paths of all that is not committed: what dead writers left, and what live ones are working on."""
-    found = list(_temporary_files(catalog.storage, catalog.stages))
-    for stage in [SCHEMA, *catalog.stages]:
+    found = list(_temporary_files(catalog.storage, _folders(catalog)))
+    for stage in [SCHEMA, *_folders(catalog)]:
         for log, generation, files in list_staging(catalog.storage, catalog.store_id, stage):
             if not _is_newest(log, generation, files):
                 found.append(log.staging(files))
     return sorted(found)
 
 
+def _folders(catalog: Catalog) -> list[str]:
+    return list(catalog.schema.folders.values())
+
+
 def _is_newest(log: Log, generation: int, files: str) -> bool:
     with suppress(DamageError):
-        return log.storage.exists(log.path(generation)) and log.read(log.newest(generation)).files == files
+        return (
+            log.storage.exists(log.path(generation)) and log.read_from(log.newest(generation)).files == files
+        )
     return False
 
 
 def _temporary_files(storage: Storage, stages: Iterable[str]) -> Iterator[str]:
-    for folder in [LISTS, *(f"commits/{stage}" for stage in [SCHEMA, *stages])]:
+    folders = [f"{parent}/{stage}" for stage in stages for parent in ("commits", TABLES)]
+    for folder in [LISTS, f"commits/{SCHEMA}", *folders]:
         yield from (f"{folder}/{name}" for name in storage.list(folder) if name.startswith(TEMPORARY))
 
 
 def clean_staging(catalog: Catalog) -> None:
     """Settle every commit, and delete all other staging. A live writer then raises, and loses no commit."""
     disk = catalog.disk
-    for path in list(_temporary_files(disk, catalog.stages)):
+    for path in list(_temporary_files(disk, _folders(catalog))):
         disk.remove_file(path)
     for _, generation, files in list_staging(disk, catalog.store_id, SCHEMA):
         _clean_folder(disk, catalog.log, generation, files, lambda *_: restore_schema(catalog))
-    for stage in list(catalog.stages):
-        for log, generation, files in list_staging(disk, catalog.store_id, stage):
+    for stage in list(catalog.stages.values()):
+        for log, generation, files in list_staging(disk, catalog.store_id, stage.folder):
             with suppress(DamageError):  # it takes a repair first, and must not stop work on other shards
-                _clean_folder(disk, log, generation, files, _repeat)
+                _clean_folder(disk, log, generation, files, partial(_repeat, stage))
 
 
 def restore_schema(catalog: Catalog) -> None:
@@ -104,20 +113,21 @@ def _clean_folder(
         if generation > 1 and not disk.exists(log.path(generation - 1)):
             return
         take(disk, log, generation)
-    newest = log.read(log.newest(generation))
+    newest = log.read_from(log.newest(generation))
     log.settle(disk, newest)
     if files != newest.files:
         disk.remove_folder(log.staging(files))
 
 
-def _repeat(disk: Disk, log: Log, generation: int) -> None:
+def _repeat(stage: StoredStage, disk: Disk, log: Log, generation: int) -> None:
     """Take a generation, so that a paused writer cannot commit files that are about to be deleted."""
-    commit = log.read(generation - 1)
+    if (commit := log.read_from(generation - 1)).generation >= generation:
+        return
     log.settle(disk, commit)
     try:
         staging = Staging(disk, log, generation)
         try:
-            staging.offer(commit.body, repeat=commit)
+            staging.offer(commit.body, check=stage.check_present, repeat=commit)
         finally:
             staging.drop()
     except FileNotFoundError:

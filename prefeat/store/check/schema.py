@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
 from prefeat.common.errors import DamageError
 from prefeat.common.files import storage_errors
 from prefeat.store.check import repair
 from prefeat.store.check.verification import GAP, BadFile
 from prefeat.store.commits.catalog import Catalog
-from prefeat.store.commits.dimensions import list_paths, sound_list
 from prefeat.store.commits.log import MAX_COMMIT_BYTES, SCHEMA_COPY, list_generations, parsing, seal
 from prefeat.store.commits.schema import Body
 from prefeat.store.commits.schema_log import SCHEMA
 from prefeat.store.commits.stage import NOT_COMMITTED
-from prefeat.store.commits.table import Table
+from prefeat.store.tables.segments import segments_of, table_twins
 
 _HAS_TWIN = "is gone or damaged, and its twin is read instead"
 
@@ -50,36 +48,38 @@ def _check_commits(catalog: Catalog) -> Iterator[BadFile]:
 def _check_derived(catalog: Catalog) -> Iterator[BadFile]:
     schema = catalog.schema
     with parsing(f"the schema of {catalog.storage.location}"):
-        files = schema.files()
-    for path, content in files.items():
-        if not catalog.log.holds(schema.commit, path, content):
-            yield BadFile(path, NOT_COMMITTED)
+        for path, content in schema.files():
+            if not catalog.log.holds(schema.commit, path, content):
+                yield BadFile(path, NOT_COMMITTED)
 
 
-def _table_problem(catalog: Catalog, saved: Mapping[str, Any]) -> DamageError | None:
+def _table_problem(catalog: Catalog, stage: str) -> DamageError | None:
     try:
-        for name in Table(catalog.storage, saved):
-            Table(catalog.storage, saved)[name]  # a new one each time, to hold one column at once
+        for segment in segments_of(stored := catalog.stage(stage), stored.table):
+            for twins in segment.twins:
+                twins.read(catalog.storage)
+            for name in segment.names:
+                segment.read(name)
     except DamageError as error:
         return error
     return None
 
 
 def _damaged_twins(catalog: Catalog) -> Iterator[tuple[str, bytes]]:
-    """The path and the right content of each damaged copy of a list whose other copy is sound."""
-    digests = [digest for dimension in catalog.dimensions.values() for digest, _ in dimension.lists()]
-    for saved in catalog.schema.tables.values():
-        digests += [] if _table_problem(catalog, saved) else saved["columns"].values()
-    for digest in dict.fromkeys(digests):
-        copies = {path: sound_list(catalog.storage, path, digest) for path in list_paths(digest)}
-        if content := next(filter(None, copies.values()), None):
-            yield from ((path, content) for path, found in copies.items() if found is None)
+    """The path and the right content of each damaged copy of a file whose other copy is sound."""
+    kept = [twins for dimension in catalog.dimensions.values() for twins in dimension.twins()]
+    for name, stage in catalog.stages.items():
+        kept += [] if _table_problem(catalog, name) else table_twins(stage)
+    for twins in dict.fromkeys(kept):
+        copies = {path: twins.sound(catalog.storage, path) for path in twins.paths()}
+        content = next(filter(None, copies.values()), None) or twins.read(catalog.storage)
+        yield from ((path, content) for path, found in copies.items() if found is None)
 
 
 def _check_lists(catalog: Catalog) -> Iterator[BadFile]:
     yield from (BadFile(path, _HAS_TWIN) for path, _ in _damaged_twins(catalog))
-    for stage, saved in catalog.schema.tables.items():
-        if problem := _table_problem(catalog, saved):
+    for stage in catalog.stages:
+        if problem := _table_problem(catalog, stage):
             path = catalog.log.path(catalog.schema.commit.generation)
             yield BadFile(
                 path, f"has lost the input table of stage {stage!r}, until the next build: {problem}"
@@ -91,7 +91,9 @@ def repair_schema(catalog: Catalog) -> None:
 
     def drop_lost_tables(body: Body) -> None:
         body["tables"] = {
-            k: saved for k, saved in body["tables"].items() if not _table_problem(catalog, saved)
+            k: saved
+            for k, saved in body["tables"].items()
+            if k in catalog.stages and not _table_problem(catalog, k)
         }
 
     disk, log, commit = catalog.disk, catalog.log, catalog.schema.commit

@@ -69,8 +69,9 @@ class _Check:
 
     def __init__(self, catalog: Catalog, task: ShardTask) -> None:
         self.catalog, self.shard, self.found = catalog, task.shard, Findings(task)
-        layout, files = catalog.stage(task.stage).layout, OpenFiles(catalog.storage)
-        self.stage = StoredStage(catalog.store_id, layout, catalog.dimensions, files)
+        known, files = catalog.stage(task.stage), OpenFiles(catalog.storage)
+        layout = known.layout
+        self.stage = StoredStage(catalog.log, known.folder, layout, catalog.dimensions, files)
         self.log = self.stage.log(task.shard)
         self.ledger = Ledger(layout, task.shard, Commit(0, "", {}), {})
         self.lost = False
@@ -92,6 +93,7 @@ class _Check:
     def _load(self, generation: int) -> None:
         try:
             self.ledger = self.stage.load(self.shard, generation)
+            self.found.generation = self.ledger.commit.generation
         except DamageError as error:
             self.lost = True
             self.ledger = Ledger(self.stage.layout, self.shard, Commit(generation, "", {}), {})
@@ -203,7 +205,7 @@ def _mend(check: _Check) -> None:
         if check.lost:
             repair.remove_unsettled(disk, log, found.generation)
         if found.damaged:
-            repair.drop_records(disk, check.stage, check.ledger, {bad.slot for bad in found.bad_slots})
+            repair.drop_damaged(disk, check.stage, check.ledger, {bad.slot for bad in found.bad_slots})
         else:
             log.settle(disk, check.ledger.commit)
 

@@ -5,19 +5,23 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from math import prod
 
 from prefeat.common.arrays import ceil_div
+from prefeat.common.errors import DamageError, StorageError
 from prefeat.common.files import storage_errors
 from prefeat.store.check.repair import clean_staging, find_leftovers
 from prefeat.store.check.schema import check_schema, repair_schema
 from prefeat.store.check.shard import BadSlot, Findings, ShardTask, check_shard, gap_files, repair_shard
-from prefeat.store.check.verification import BadRecord, Counts, Verification
+from prefeat.store.check.verification import BadRecord, Counts, Mismatch, Verification
 from prefeat.store.commits.catalog import Catalog
 from prefeat.store.commits.log import list_generations
 from prefeat.store.commits.stage import StoredStage
 from prefeat.store.format.layout import Shard
 from prefeat.store.store import Store, reopen
+from prefeat.store.tables.history import missing_count
+from prefeat.store.tables.joins import find_joins
 
 _CHUNK_NAME = re.compile(r"c(\.\d{1,10})*", re.ASCII)
 
@@ -69,7 +73,7 @@ def _clean(catalog: Catalog, report: Verification) -> None:
 
 def shard_tasks(stage: StoredStage) -> list[ShardTask]:
     """A task for each shard that has a commit, or a file without one."""
-    listed = list_generations(stage.storage, stage.name)
+    listed = list_generations(stage.storage, stage.folder)
     shards = {*stage.committed(), *_shards_with_files(stage)}
     return [ShardTask(stage.name, at, listed.get(stage.log(at).shard, ())) for at in sorted(shards)]
 
@@ -87,14 +91,13 @@ def _shards_with_files(stage: StoredStage) -> Iterator[Shard]:
 
 
 def _gather(catalog: Catalog, report: Verification, results: Iterable[Findings]) -> None:
-    report.stages = {name: Counts(missing=prod(stage.shape)) for name, stage in catalog.stages.items()}
+    report.stages = {name: Counts() for name in catalog.stages}
     if not catalog.log.is_settled(catalog.schema.commit):
         report.unsettled.append(catalog.log.path(catalog.schema.commit.generation))
     for found in results:
         stage, counts = catalog.stages[found.task.stage], report.stages[found.task.stage]
         counts.done += found.done
         counts.failed += found.failed
-        counts.missing -= found.done + found.failed
         report.bad_records += _records(stage, found.task.shard, found.bad_slots)
         report.dropped += _records(stage, found.task.shard, found.dropped)
         report.bad_files += [*found.bad_files, *gap_files(catalog, found)]
@@ -103,6 +106,17 @@ def _gather(catalog: Catalog, report: Verification, results: Iterable[Findings])
         if found.unsettled:
             report.unsettled.append(stage.log(found.task.shard).path(found.generation))
     report.staging = find_leftovers(catalog)
+    for name, stage in catalog.stages.items():
+        counts = report.stages[name]
+        counts.missing = prod(stage.shape) - counts.done - counts.failed
+        with suppress(DamageError, StorageError):  # those are in the report already
+            counts.missing = counts.missing and missing_count(stage)
+    with suppress(DamageError, StorageError):
+        for join in find_joins(catalog.stages.values()):
+            wide, narrow = join.stages
+            report.mismatched += [
+                Mismatch((wide.name, narrow.name), key) for key in wide.keys(join.mismatches())
+            ]
 
 
 def _records(stage: StoredStage, shard: Shard, slots: Iterable[BadSlot]) -> Iterator[BadRecord]:

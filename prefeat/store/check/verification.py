@@ -34,6 +34,16 @@ class BadRecord(NamedTuple):
         return f"field {self.field!r} at {describe(self.key)}: {self.file} {self.reason}"
 
 
+class Mismatch(NamedTuple):
+    """A key at which two stages read different content of the same input."""
+
+    stages: tuple[str, str]
+    key: Key
+
+    def __str__(self) -> str:
+        return f"{self.stages[0]!r} and {self.stages[1]!r} at {describe(self.key)}"
+
+
 @dataclass
 class Counts:
     """A stage's records. `done` includes the damaged ones."""
@@ -56,6 +66,7 @@ class Verification(Result):
     """Damage that is not one record's: commits, lists, Zarr metadata, files without a commit."""
     unreadable: list[BadFile] = field(default_factory=list)
     """Files that met an I/O error, and so were not checked."""
+    mismatched: list[Mismatch] = field(default_factory=list)
     unsettled: list[str] = field(default_factory=list)
     """Commits whose files are not in place yet. prefeat reads them, but other Zarr readers do not."""
     staging: list[str] = field(default_factory=list)
@@ -82,9 +93,11 @@ class Verification(Result):
 
     @property
     def state(self) -> str:
-        """The first that holds of "damaged", "unreadable", "incomplete" and "sound"."""
+        """The first that holds of "damaged", "unreadable", "stale", "incomplete" and "sound"."""
         if self.damaged or self.unreadable:
             return "damaged" if self.damaged else "unreadable"
+        if self.mismatched:
+            return "stale"
         return "sound" if self.complete else "incomplete"
 
     @property
@@ -93,7 +106,7 @@ class Verification(Result):
 
     def to_json(self) -> dict[str, Any]:
         head = {name: getattr(self, name) for name in ("location", "ok", "state", "missing", "failed")}
-        rows = ("bad_records", "bad_files", "unreadable", "dropped", "repaired")
+        rows = ("bad_records", "bad_files", "unreadable", "mismatched", "dropped", "repaired")
         return {
             **head,
             "stages": {name: dict(vars(counts)) for name, counts in self.stages.items()},
@@ -115,6 +128,7 @@ class Verification(Result):
             self.unsettled, "commits that are not settled, which --repair or any writer settles"
         )
         yield from _section(self.unreadable, "not checked, and never dropped, because of I/O errors")
+        yield from _section(self.mismatched, "stages that read different content of the same input")
         yield from _section(self.bad_files, "damaged files")
         yield from _section(self.bad_records, f"damage in {_count(self.bad_records)}")
         yield f"{self.location} {self._verdict()}"
@@ -127,6 +141,7 @@ class Verification(Result):
         return {
             "damaged": "is damaged. Run `prefeat verify --repair`, then build again",
             "unreadable": "could not be read in full. Check the storage and its permissions, then run again",
+            "stale": "pairs different inputs. Build those stages with --refresh",
             "sound": "is sound and complete",
         }[self.state]
 

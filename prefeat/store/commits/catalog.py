@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import copy
+import itertools
 import secrets
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 from prefeat.common.errors import ContractError, FormatError, LabelError, UsageError
 from prefeat.common.files import storage_errors
-from prefeat.store.commits.dimensions import Dimension, write_segment
-from prefeat.store.commits.log import NO_COMMIT, SCHEMA_COPY, Commit, Staging, parsing
+from prefeat.store.commits.consistency import is_trusted
+from prefeat.store.commits.dimensions import Dimension, write_segments
+from prefeat.store.commits.dropping import Dropping
+from prefeat.store.commits.log import FORMAT, NO_COMMIT, SCHEMA_COPY, Commit, Staging, parsing
 from prefeat.store.commits.open_files import OpenFiles
 from prefeat.store.commits.schema import EMPTY, Body, Schema, check_dimensions
 from prefeat.store.commits.schema_log import SchemaLog
@@ -32,7 +36,7 @@ class Catalog:
         self.schema = Schema(storage, NO_COMMIT)
         self.dimensions: dict[str, Dimension] = {}
         self.stages: dict[str, StoredStage] = {}
-        self._files = OpenFiles(storage)
+        self._files, self._checked_at = OpenFiles(storage), 0.0
         self._load(self.log.find())
 
     @property
@@ -40,22 +44,39 @@ class Catalog:
         return str(self.log.store_id)
 
     def reload(self) -> None:
+        """Look for a newer schema. Raises if the store is gone, or another has taken its place."""
+        self._checked_at = time.monotonic()
+        self.log.check_present()
         self._load(self.log.newest(self.schema.commit.generation))
+
+    def refresh(self) -> None:
+        """`reload`, unless the running `consistently` call still trusts what was found last."""
+        if not is_trusted(self._checked_at):
+            self.reload()
 
     def _load(self, generation: int) -> None:
         if generation <= self.schema.commit.generation:
             return
-        commit = self.log.read(generation)
-        with parsing(f"the schema {self.storage.location}/{self.log.path(generation)}"):
+        commit = self.log.read_from(generation)
+        with parsing(f"the schema {self.storage.location}/{self.log.path(commit.generation)}"):
             schema = Schema(self.storage, commit)
         self.log.store_id = str(commit.body["store"])
-        for name, dimension in schema.dimensions.items():
-            known = self.dimensions.setdefault(name, dimension)
-            known.update(commit.body["dimensions"][name])
-            schema.dimensions[name] = known
+        stages = {name: x for name, x in self.stages.items() if x.folder == schema.folders.get(name)}
+        # A dimension may have gone with a dropped stage, and come back with other labels.
+        kept = {dim for x in stages.values() for field in x.stage.fields.values() for dim in field.dims}
+        for name, known in self.dimensions.items():
+            if name in schema.dimensions and (name in kept or schema.drops == self.schema.drops):
+                known.update(commit.body["dimensions"][name])
+                schema.dimensions[name] = known
         for name, layout in schema.stages.items():
-            self.stages.setdefault(name, StoredStage(self.store_id, layout, self.dimensions, self._files))
-        if generation > self.schema.commit.generation:  # another thread may have been quicker
+            if name not in stages:
+                stages[name] = StoredStage(
+                    self.log, schema.folders[name], layout, schema.dimensions, self._files
+                )
+        if commit.generation > self.schema.commit.generation:  # another thread may have been quicker
+            for name, stage in stages.items():
+                stage.table = schema.tables.get(name)
+            self.dimensions, self.stages = schema.dimensions, {name: stages[name] for name in schema.stages}
             self.schema = schema
 
     def require_store(self) -> None:
@@ -103,7 +124,7 @@ class Catalog:
         """The position of a label, or the positions of several. An Ellipsis stands for all."""
         if wanted is ...:
             if self.storage.is_local:
-                self.reload()
+                self.refresh()
             return range(len(dimension))
         if isinstance(wanted, slice | set | frozenset):
             raise LabelError(f"{dimension.name} takes a label, or a list or range of labels, not {wanted!r}")
@@ -146,30 +167,38 @@ class Catalog:
         disk = self.disk
         with storage_errors(f"change the schema of {disk.location}"):
             offered = None
+            self.log.check_present()
             self._load(self.log.find())  # sees past a commit that was deleted
             while True:
                 self.reload()
-                base = self.schema.commit
+                base, sizes = self.schema.commit, self.schema.sizes
                 if disk.exists(self.log.staging(base.files)) or offered:
                     self.log.settle(disk, base)
-                if offered and self.log.read(offered.generation).files == offered.files:
+                if dropping := self.schema.dropping:  # before any of its names can be used again
+                    self.log.settle(disk, base)
+                    dropping.finish(disk)
+                elif offered and self.log.read_from(offered.generation).files == offered.files:
                     return
                 body = copy.deepcopy(dict(base.body) or {"store": secrets.token_hex(16), **EMPTY})
+                body.pop("dropping", None)
                 edit(body)
                 if body == base.body and not restore:
                     return
-                offered = self._offer(Schema(self.storage, Commit(base.generation + 1, "", body)))
+                schema = Schema(self.storage, Commit(base.generation + 1, "", body | {"format": FORMAT}))
+                in_place = base.body.get("format") == FORMAT and not restore
+                offered = self._offer(schema, sizes if in_place else {})
 
-    def _offer(self, schema: Schema) -> Staging:
-        disk, files = self.disk, schema.files()
+    def _offer(self, schema: Schema, unchanged: Mapping[str, int]) -> Staging:
+        disk = self.disk
         self.log.settle(disk, self.schema.commit)
         staging = Staging(disk, self.log, schema.commit.generation)
         try:
-            for path, content in files.items():
+            for path, content in schema.files(unchanged):
                 if not disk.holds(path, content):
                     disk.create(staging.add(path), content)
-            staging.offer(schema.commit.body, copy=SCHEMA_COPY)
+            staging.offer(schema.commit.body, check=self.log.check_present, copy=SCHEMA_COPY)
         except FileNotFoundError:
+            self.log.check_present()
             if not disk.exists(self.log.path(staging.generation)):  # else a cleaner took this generation
                 raise
         finally:
@@ -185,9 +214,9 @@ class Catalog:
                 f"cannot add {labels[0]!r} to {name!r}: each record of stage {stage!r} spans that dimension. "
                 "Write the new labels as a new stage, with a dimension of another name"
             )
-        if segments and type(labels[0]) is not type(first := self.dimensions[name].labels[0]):
+        if segments and type(labels[0]) is not type(first := self.dimensions[name].labels[-1]):
             raise UsageError(f"the labels of {name!r} are like {first!r}, so {labels[0]!r} cannot join them")
-        segments.append(write_segment(self.disk, labels))
+        segments.extend(write_segments(self.disk, labels))
 
     def _fixed_by(self, name: str) -> str | None:
         """A stage whose records span the dimension, which therefore cannot grow."""
@@ -208,19 +237,44 @@ class Catalog:
 
     def append(self, name: str, labels: Iterable[Any]) -> None:
         wanted = check_labels(name, labels)
-        dimension = self.dimension(name)
-        self.change(lambda body: self._extend(body, name, [x for x in wanted if dimension.find(x) is None]))
 
-    def add_stage(self, stage: Stage) -> StoredStage:
+        def edit(body: Body) -> None:
+            lacking = self.dimension(name).find_all(wanted) < 0
+            self._extend(body, name, list(itertools.compress(wanted, lacking.tolist())))
+
+        self.change(edit)
+
+    def add_stage(self, stage: Stage, record_bytes: float | None = None) -> StoredStage:
         def edit(body: Body) -> None:
             if stage.name in self.schema.stages:
                 check_same_stage(self.schema.stages[stage.name].stage, stage)
                 return
             check_dimensions(stage, self.schema.sizes)
-            body["stages"].append(StageLayout.choose(stage, self.schema.sizes).to_json())
+            folder = f"{stage.name}~{self.schema.drops}" if self.schema.drops else stage.name
+            layout = StageLayout.choose(stage, self.schema.sizes, record_bytes)
+            body["stages"].append(layout.to_json() | {"folder": folder})
 
         self.change(edit)
-        return self.stages[stage.name]
+        return self.stage(stage.name)
+
+    def drop_stage(self, name: str) -> None:
+        """Remove a stage with its files and its table, and the dimensions that only its records spanned."""
+        self.reload()
+        dropped = self.stage(name)
+
+        def edit(body: Body) -> None:
+            if self.schema.folders.get(name) != dropped.folder:
+                return
+            others = [x for other, x in self.schema.stages.items() if other != name]
+            used = {dim for x in others for field in x.fields.values() for dim in field.field.dims}
+            unused = sorted({dim for field in dropped.layout.fields.values() for dim in field.inner} - used)
+            body["stages"] = [saved for saved in body["stages"] if saved["stage"]["name"] != name]
+            body["dimensions"] = {dim: x for dim, x in body["dimensions"].items() if dim not in unused}
+            body["tables"].pop(name, None)
+            body["drops"] = self.schema.drops + 1
+            body["dropping"] = Dropping(dropped.folder, [*dropped.layout.array_names, *unused])._asdict()
+
+        self.change(edit)
 
 
 def _check_prefix(name: str, stored: Sequence[Label], given: Sequence[Label], *, fixed: bool) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -49,3 +50,8 @@ def consistently(read: Callable[[], T], *, max_age_s: float = 0.0) -> T:
         finally:
             attempt.ledgers = None
     raise StorageError(f"a shard was rewritten during each of {_MAX_RESTARTS} tries to read it")
+
+
+def is_trusted(checked_at: float) -> bool:
+    """Whether the running `consistently` call takes what was looked at then for the newest."""
+    return attempt.ledgers is not None and time.monotonic() - checked_at < attempt.max_age_s

@@ -1,75 +1,162 @@
-"""Dimensions and their labels, and the files that hold long lists of values."""
+"""A dimension's labels, in segments that are read when they are needed.
+
+Up to a million labels are a list and a dict. More stay in compact arrays, and are found by their hashes.
+"""
 
 from __future__ import annotations
 
-import hashlib
+import base64
+import bisect
 import itertools
 import operator
-import re
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any, overload
 
-import orjson
+import numpy as np
+from fastcrc.crc32 import iscsi as crc32c
 
 from prefeat.common.arguments import check_count
-from prefeat.common.errors import DamageError, UsageError
+from prefeat.common.arrays import Array, groups
+from prefeat.common.errors import DamageError
 from prefeat.store.commits.log import parsing
+from prefeat.store.commits.twins import LISTS, Twins, read_list, write_list
 from prefeat.store.schema.labels import MAX_LABELS, Label
 from prefeat.store.storage.base import Storage
 from prefeat.store.storage.disk import Disk
 
-MAX_LIST_BYTES = (2 << 30) - (1 << 20)
-LISTS = "commits/_lists"
+SEGMENT_LABELS = 1 << 16
+MANY_LABELS = 1 << 20
+
+_HASHED_FROM = 1024
+_FOUND_LABELS = 1 << 18
 
 
-def list_paths(digest: str) -> tuple[str, str]:
-    """A list is kept twice, since no record can be found without its labels."""
-    if not re.fullmatch("[0-9a-f]{64}", digest):
-        raise ValueError(f"{digest!r} is not a SHA-256")
-    return f"{LISTS}/{digest}", f"{LISTS}/{digest}.copy"
+def _hashes(labels: Iterable[Label]) -> Array:
+    """uint32 [label]: the CRC-32C of each one's text."""
+    texts = (str(label).encode(errors="surrogatepass") for label in labels)
+    return np.fromiter(map(crc32c, texts), "<u4")
 
 
-def sound_list(storage: Storage, path: str, digest: str) -> bytes | None:
-    """The bytes of one copy of a list, or None if it is gone or damaged."""
-    with suppress(DamageError):
-        content = storage.read(path, MAX_LIST_BYTES)
-        if content is not None and hashlib.sha256(content).hexdigest() == digest:
-            return content
-    return None
-
-
-def write_list(disk: Disk, values: Sequence[Any]) -> str:
-    """Keep a JSON list under its SHA-256, which is returned."""
-    try:
-        content = orjson.dumps(values)
-    except orjson.JSONEncodeError as error:
-        raise UsageError(f"labels and input tables must be plain JSON: {error}") from error
-    if len(content) > MAX_LIST_BYTES:
-        raise UsageError(f"a list of {len(content):,} bytes is over the limit of {MAX_LIST_BYTES:,}")
-    digest = hashlib.sha256(content).hexdigest()
-    for path in list_paths(digest):
-        disk.place(path, content)
-    return digest
-
-
-def read_list(storage: Storage, digest: str, count: int) -> list[Any]:
-    with parsing(f"{storage.location}/{LISTS}/{digest}"):
-        content = next(filter(None, (sound_list(storage, path, digest) for path in list_paths(digest))), None)
-        if content is None:
-            raise ValueError("both copies are gone, or their checksums are wrong")
-        values = orjson.loads(content)
-        if not isinstance(values, list) or len(values) != count:
-            raise ValueError(f"it is not a list of {count} values")
-        return values
-
-
-def write_segment(disk: Disk, labels: Sequence[Label]) -> dict[str, Any]:
+def write_segments(disk: Disk, labels: Sequence[Label]) -> Iterator[dict[str, Any]]:
     """Describe labels for the schema. Counting ints need no file."""
-    first = labels[0]
-    if isinstance(first, int) and all(map(operator.eq, labels, itertools.count(first))):
-        return {"count": len(labels), "start": first}
-    return {"count": len(labels), "list": write_list(disk, list(labels))}
+    if isinstance(labels[0], int) and all(map(operator.eq, labels, itertools.count(labels[0]))):
+        yield {"count": len(labels), "start": labels[0]}
+        return
+    for start in range(0, len(labels), SEGMENT_LABELS):
+        part = list(labels[start : start + SEGMENT_LABELS])
+        saved = {"count": len(part), "list": write_list(disk, part)}
+        if len(labels) >= _HASHED_FROM:
+            saved["hashes"] = write_list(disk, [base64.b64encode(_hashes(part).tobytes()).decode()])
+        yield saved
+
+
+class _Segment:
+    """A run of labels that were added together."""
+
+    def __init__(self, storage: Storage, saved: Mapping[str, Any]) -> None:
+        self._storage, self.saved = storage, saved
+        self.count = check_count(saved["count"], "a count of labels")
+        self.twins = [Twins(LISTS, saved[part]) for part in ("list", "hashes") if part in saved]
+        for twins in self.twins:
+            twins.paths()
+        if "list" not in saved:
+            check_count(saved["start"], "a first label", -(1 << 63), (1 << 63) - self.count)
+
+    def read(self) -> Sequence[Label]:
+        if "list" not in self.saved:
+            return range(self.saved["start"], self.saved["start"] + self.count)
+        labels = read_list(self._storage, self.saved["list"], self.count)
+        if set(map(type, labels)) not in ({int}, {str}):
+            raise ValueError("they are not all ints or all strings")
+        return labels
+
+    @cached_property
+    def array(self) -> Array:
+        labels = self.read()
+        return np.array(labels, np.int64 if isinstance(labels[0], int) else np.dtypes.StringDType())
+
+    def hashes(self) -> Array:
+        if "hashes" not in self.saved:
+            return _hashes(self.read())
+        (text,) = read_list(self._storage, self.saved["hashes"], 1)
+        return np.frombuffer(base64.b64decode(text), "<u4").reshape(self.count)
+
+
+class _ManyLabels(Sequence[Label]):
+    """Labels that would take gigabytes as Python objects."""
+
+    def __init__(self, segments: Sequence[_Segment], what: str) -> None:
+        self._segments, self._what = segments, what
+        self._starts = [0, *itertools.accumulate(segment.count for segment in segments)]
+        self._searches = 0
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def _array(self, number: int) -> Array:
+        with parsing(self._what):
+            return self._segments[number].array
+
+    @overload
+    def __getitem__(self, index: int) -> Label: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Label]: ...
+    def __getitem__(self, index: int | slice) -> Label | list[Label]:
+        if isinstance(index, slice):
+            return self.take(np.arange(*index.indices(len(self))))
+        position = range(len(self))[index]
+        number = bisect.bisect_right(self._starts, position) - 1
+        label: Label = self._array(number).item(position - self._starts[number])
+        return label
+
+    def __iter__(self) -> Iterator[Label]:
+        for start in range(0, len(self), SEGMENT_LABELS):
+            yield from self[start : start + SEGMENT_LABELS]
+
+    def take(self, positions: Array) -> list[Label]:
+        labels = np.empty(len(positions), object)
+        for number, rows in groups(np.searchsorted(self._starts, positions, side="right") - 1):
+            labels[rows] = self._array(number)[positions[rows] - self._starts[number]]
+        return list(labels)
+
+    def _all_hashes(self) -> Array:
+        with parsing(self._what):
+            return np.concatenate([segment.hashes() for segment in self._segments])
+
+    @cached_property
+    def _index(self) -> tuple[Array, Array]:
+        """All hashes in order, and the position of each."""
+        hashes = self._all_hashes()
+        order = np.argsort(hashes).astype(np.uint32)
+        return hashes[order], order
+
+    def _candidates(self, wanted: Array) -> tuple[Array, Array]:
+        """Sorted hashes that include these, and their positions. One append is not worth the index."""
+        self._searches += 1
+        if self._searches > 2 or len(wanted) > _HASHED_FROM:
+            return self._index
+        hashes, sieve = self._all_hashes(), np.zeros(1 << 16, bool)
+        sieve[wanted.astype(np.uint16)] = True
+        positions = np.flatnonzero(sieve[hashes.astype(np.uint16)])
+        positions = positions[np.argsort(hashes[positions])]
+        return hashes[positions], positions
+
+    def find_all(self, labels: Sequence[Label]) -> Array:
+        wanted, found = _hashes(labels), np.full(len(labels), -1)
+        hashes, positions = self._candidates(wanted)
+        rows = np.argsort(wanted)  # sorted searches stay in the processor's cache
+        places = np.searchsorted(hashes, wanted[rows])
+        while len(rows):  # once more for each further label with the same hash
+            alike = places < len(hashes)
+            alike[alike] = hashes[places[alike]] == wanted[rows[alike]]
+            rows, places = rows[alike], places[alike]
+            candidates = positions[places].astype(np.int64)
+            asked = map(labels.__getitem__, rows.tolist())
+            same = np.fromiter(map(operator.eq, self.take(candidates), asked), bool)
+            found[rows[same]] = candidates[same]
+            rows, places = rows[~same], places[~same] + 1
+        return found
 
 
 class Dimension:
@@ -77,51 +164,62 @@ class Dimension:
 
     def __init__(self, storage: Storage, name: str) -> None:
         self.name, self._storage = name, storage
-        self._segments: Sequence[Mapping[str, Any]] = ()
+        self._what = f"the list of labels of {name!r} in {storage.location}"
+        self._segments: Sequence[_Segment] = ()
         self._size = 0
         self._labels: Sequence[Label] = ()
         self._positions: dict[Label, int] = {}
 
-    def update(self, segments: Sequence[Mapping[str, Any]]) -> None:
-        size = sum(check_count(segment["count"], "a count of labels") for segment in segments)
+    def update(self, saved: Sequence[Mapping[str, Any]]) -> None:
+        known = self._segments
+        segments = [*known, *(_Segment(self._storage, new) for new in saved[len(known) :])]
+        size = sum(segment.count for segment in segments)
         check_count(size, f"the number of labels of {self.name!r}", 0, MAX_LABELS)
-        for segment in segments:
-            if "list" in segment:
-                list_paths(segment["list"])
-            else:
-                check_count(segment["start"], "a first label", -(1 << 63), (1 << 63) - segment["count"])
         if size >= self._size:  # a slower thread may bring an older schema
             self._segments, self._size = segments, size
 
     def __len__(self) -> int:
         return self._size
 
-    def lists(self) -> list[tuple[str, int]]:
-        """The digest and length of each stored list of labels."""
-        return [(segment["list"], segment["count"]) for segment in self._segments if "list" in segment]
-
-    def _segment(self, segment: Mapping[str, Any]) -> Sequence[Label]:
-        if "list" in segment:
-            return read_list(self._storage, segment["list"], segment["count"])
-        return range(segment["start"], segment["start"] + segment["count"])
+    def twins(self) -> list[Twins]:
+        """The files that its labels are kept in."""
+        return [twins for segment in self._segments for twins in segment.twins]
 
     @property
     def labels(self) -> Sequence[Label]:
         """All labels in order. Not a copy."""
         if len(self._labels) < self._size:
-            with parsing(f"the list of labels of {self.name!r} in {self._storage.location}"):
-                parts = [self._segment(segment) for segment in self._segments]
-                labels = parts[0] if len(parts) == 1 else list(itertools.chain(*parts))
-                if not isinstance(labels, range) and set(map(type, labels)) not in ({int}, {str}):
+            segments = self._segments
+            counting = len(segments) == 1 and not segments[0].twins
+            if sum(segment.count for segment in segments) > MANY_LABELS and not counting:
+                self._labels = _ManyLabels(segments, self._what)
+                return self._labels
+            with parsing(self._what):
+                parts = list(self._storage.map(_Segment.read, segments))
+                if len({type(part[0]) for part in parts}) > 1:
                     raise ValueError("they are not all ints or all strings")
-            self._labels = labels
+            self._labels = parts[0] if len(parts) == 1 else list(itertools.chain(*parts))
         return self._labels
+
+    def take(self, positions: Array) -> list[Label]:
+        """The labels at these positions."""
+        labels = self.labels
+        return (
+            labels.take(positions)
+            if isinstance(labels, _ManyLabels)
+            else [labels[at] for at in positions.tolist()]
+        )
 
     def label(self, position: int) -> Label:
         """The label at a position. Finding it again needs no index of all labels, which is slow to make."""
-        label = self.labels[position]
-        self._positions[label] = position
+        labels = self.labels
+        self._remember(labels, label := labels[position], position)
         return label
+
+    def _remember(self, labels: Sequence[Label], label: Label, position: int) -> None:
+        if len(self._positions) >= _FOUND_LABELS and isinstance(labels, _ManyLabels):
+            self._positions = {}
+        self._positions[label] = position
 
     def find(self, label: Label) -> int | None:
         """The label's position."""
@@ -131,11 +229,22 @@ class Dimension:
         labels = self.labels
         if isinstance(labels, range):
             return label - labels.start if isinstance(label, int) and label in labels else None
+        if isinstance(labels, _ManyLabels):
+            if (position := labels.find_all([label]).item()) < 0:
+                return None
+            self._remember(labels, label, position)
+            return int(position)
         if len(self._positions) < len(labels):
             positions = dict(zip(labels, range(len(labels)), strict=True))
             if len(positions) < len(labels):
-                raise DamageError(
-                    f"the list of labels of {self.name!r} in {self._storage.location} repeats one"
-                )
+                raise DamageError(f"{self._what} repeats one")
             self._positions = positions
         return self._positions.get(label)
+
+    def find_all(self, labels: Iterable[Label]) -> Array:
+        """int64 [label]: the position of each, or -1."""
+        known, wanted = self.labels, iter(labels)
+        if not isinstance(known, _ManyLabels):
+            return np.fromiter((-1 if at is None else at for at in map(self.find, wanted)), np.int64)
+        runs = iter(lambda: list(itertools.islice(wanted, _FOUND_LABELS)), [])
+        return np.concatenate([np.zeros(0, np.int64), *map(known.find_all, runs)])

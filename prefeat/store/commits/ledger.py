@@ -8,23 +8,40 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import zstandard
 
 from prefeat.common.arguments import check_count
 from prefeat.common.arrays import Array, Shape
 from prefeat.common.fingerprints import FINGERPRINT_BYTES
 from prefeat.store.commits.log import Commit
 from prefeat.store.format.layout import FieldLayout, Shard, StageLayout
-from prefeat.store.schema.status import RecordState, Status
+from prefeat.store.schema.status import Binding, RecordState, Status
+
+_PACKED = "zstd:"
+_PLAIN_BYTES = 256
+_ARRAYS = ("status", "versions", "inputs", "raw_bytes", "rows", "dropped")
 
 
 def _unpack(text: str | None, dtype: str, count: int) -> Array:
     if text is None:
         return np.zeros(count, dtype)
-    return np.frombuffer(bytearray(base64.b64decode(text)), dtype).reshape(count)
+    content = base64.b64decode(text.removeprefix(_PACKED))
+    if text.startswith(_PACKED):
+        try:
+            content = (
+                zstandard.ZstdDecompressor().stream_reader(content).read(count * np.dtype(dtype).itemsize + 1)
+            )
+        except zstandard.ZstdError as error:
+            raise ValueError(error) from error
+    return np.frombuffer(bytearray(content), dtype).reshape(count)
 
 
 def _pack(array: Array) -> str | None:
-    return base64.b64encode(array.tobytes()).decode() if array.any() else None
+    if not array.any():
+        return None
+    if array.nbytes <= _PLAIN_BYTES:
+        return base64.b64encode(array.tobytes()).decode()
+    return _PACKED + base64.b64encode(zstandard.compress(array.tobytes(), 1)).decode()
 
 
 class Ledger:
@@ -34,14 +51,18 @@ class Ledger:
         "checked_at",
         "commit",
         "done",
+        "dropped",
         "failures",
         "file_bytes",
         "inputs",
+        "is_bundled",
         "layout",
         "lengths",
         "raw_bytes",
+        "rows",
         "shard",
         "skipped",
+        "sources",
         "status",
         "versions",
     )
@@ -50,13 +71,17 @@ class Ledger:
         count = layout.records_per_shard
         self.layout, self.shard = layout, shard
         self.commit = dataclasses.replace(commit, body={})
-        self.checked_at = 0.0
+        self.checked_at, self.is_bundled = 0.0, False
         self.status = _unpack(body.get("status"), "u1", count)
         self.done = (self.status == Status.DONE).tobytes()
         # A version is the generation that last wrote or dropped the record.
         self.versions = _unpack(body.get("versions"), "<u4", count)
         self.inputs = _unpack(body.get("inputs"), "u1", count * FINGERPRINT_BYTES).reshape(count, -1)
         self.raw_bytes = _unpack(body.get("raw_bytes"), "<u8", count)
+        # What ties a record to its row of the table, and to the same input in other stages.
+        self.rows = _unpack(body.get("rows"), "<u4", count)
+        self.sources = {name: _unpack(text, "<u8", count) for name, text in body.get("sources", {}).items()}
+        self.dropped = _unpack(body.get("dropped"), "?", count)
         self.lengths = {
             axis: _unpack(body.get("lengths", {}).get(axis), "<i8", count * lengths.per_record)
             for axis, lengths in layout.lengths.items()
@@ -85,10 +110,10 @@ class Ledger:
             check_count(size, "a file's size", high=1 << 60)
 
     def to_json(self) -> dict[str, Any]:
-        """Arrays are little-endian and in base64, or null if they are all zeros."""
-        arrays = {name: _pack(getattr(self, name)) for name in ("status", "versions", "inputs", "raw_bytes")}
+        """Arrays are little-endian, perhaps compressed, and in base64. Those of all zeros are null."""
         return {
-            **arrays,
+            **{name: _pack(getattr(self, name)) for name in _ARRAYS},
+            "sources": {name: _pack(digests) for name, digests in self.sources.items()},
             "lengths": {axis: _pack(lengths) for axis, lengths in self.lengths.items()},
             "skipped": {name: sorted(cells) for name, cells in self.skipped.items() if cells},
             "failures": {str(slot): reason for slot, reason in self.failures.items()},
@@ -103,6 +128,17 @@ class Ledger:
 
     def state(self, slot: int) -> RecordState:
         return RecordState(Status(self.status.item(slot)), self.fingerprint(slot), self.failures.get(slot))
+
+    def binding(self, slot: int) -> Binding:
+        sources = {name: digests.item(slot) for name, digests in self.sources.items() if digests[slot]}
+        return Binding(self.fingerprint(slot), self.rows.item(slot), sources)
+
+    def bind(self, slot: int, binding: Binding) -> None:
+        self.inputs[slot], self.rows[slot] = np.frombuffer(binding.fingerprint, np.uint8), binding.row
+        for name, digest in binding.sources.items():
+            if name not in self.sources:
+                self.sources[name] = np.zeros(len(self.rows), "<u8")
+            self.sources[name][slot] = digest
 
     def record_lengths(self, axis: str) -> Array:
         """A view of an axis's lengths, as [slot, length within the record]."""
@@ -122,7 +158,8 @@ class Ledger:
         """Forget these records. Noting or forgetting a failure makes no new version."""
         cleared, slots = set(slots), list(slots)
         self.versions[[slot for slot in slots if self.done[slot]]] = generation
-        for array in (self.status, self.inputs, self.raw_bytes, *map(self.record_lengths, self.lengths)):
+        arrays = (getattr(self, name) for name in _ARRAYS if name != "versions")
+        for array in (*arrays, *self.sources.values(), *map(self.record_lengths, self.lengths)):
             array[slots] = 0
         self.failures = {slot: reason for slot, reason in self.failures.items() if slot not in cleared}
         for name, cells in self.skipped.items():

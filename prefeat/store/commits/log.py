@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import re
 import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -21,7 +21,8 @@ from prefeat.common.errors import DamageError, FormatError, PrefeatError, UsageE
 from prefeat.store.storage.base import Storage
 from prefeat.store.storage.disk import Disk
 
-FORMAT = 1
+FORMAT = 2
+"""The version that is written. All earlier ones are read."""
 MAX_COMMIT_BYTES = 256 << 20
 STAGING = "commits/_staging"
 SCHEMA_COPY = "commits/_schema/copy"
@@ -32,12 +33,13 @@ _PLACED = re.compile(
     rf"(commits/)?zarr\.json|{SCHEMA_COPY}|(?!(?i:commits)/|_)\w[\w.-]*/(zarr\.json|c(\.\d+)*)", re.ASCII
 )
 _DRAFT = ".commit"
+_KEPT_COMMITS = 2
 
 
 def check_format(version: object, location: str) -> None:
-    if version != FORMAT:
+    if type(version) is not int or not 1 <= version <= FORMAT:
         raise FormatError(
-            f"{location} has format version {version}, and this prefeat reads only format version {FORMAT}. "
+            f"{location} has format version {version}, and this prefeat reads format versions 1 to {FORMAT}. "
             "Upgrade prefeat"
         )
 
@@ -93,7 +95,12 @@ def list_commits(storage: Storage, stage: str) -> dict[str, int]:
 
 
 class Log:
-    """The commits of one shard, or of the schema. `store_id` is None until the schema has told it."""
+    """The commits of one shard, or of the schema. `store_id` is None until the schema has told it.
+
+    `stage` is the stage's folder, which is its name unless a dropped stage had that.
+    """
+
+    first_emptied = 1
 
     def __init__(self, storage: Storage, store_id: str | None, stage: str, shard: str) -> None:
         self.storage, self.store_id, self.stage, self.shard = storage, store_id, stage, shard
@@ -117,10 +124,28 @@ class Log:
     def read(self, generation: int) -> Commit:
         return self._read(self.path(generation), generation) if generation else NO_COMMIT
 
+    def read_from(self, generation: int) -> Commit:
+        """That commit, or the newest if it has been emptied since it was found."""
+        while True:
+            try:
+                return self.read(generation)
+            except DamageError:
+                newest = self.newest(generation)
+                if newest == generation and self.storage.holds(self.path(generation), b""):
+                    # A network file system may remember that the next commit was absent.
+                    newest = list_commits(self.storage, self.stage).get(self.shard, 0)
+                if newest <= generation:
+                    raise
+                generation = newest
+
     def _read(self, path: str, generation: int | None) -> Commit:
         """The commit in a file. Without `generation`, it may be any of this log's."""
         with parsing(f"the commit {self.storage.location}/{path}"):
             content = self.storage.read(path, MAX_COMMIT_BYTES)
+        return self.parse(content, path, generation)
+
+    def parse(self, content: bytes | None, path: str, generation: int | None) -> Commit:
+        with parsing(f"the commit {self.storage.location}/{path}"):
             if content is None:
                 raise ValueError("it is gone")
             body = unseal(content)
@@ -166,6 +191,10 @@ class Log:
         for target in dict.fromkeys(map(os.path.dirname, commit.staged)):
             disk.sync(target)
         disk.remove_folder(folder)
+        # Each commit repeats all of its shard's records, so whole old ones would outgrow the data.
+        if (old := commit.generation - _KEPT_COMMITS) >= self.first_emptied:
+            with suppress(OSError):  # it only saves room
+                disk.empty(self.path(old))
 
 
 class Staging:
@@ -191,11 +220,17 @@ class Staging:
         return self.log.staged(self.files, placed)
 
     def offer(
-        self, body: Mapping[str, Any], *, repeat: Commit | None = None, copy: str | None = None
+        self,
+        body: Mapping[str, Any],
+        *,
+        check: Callable[[], None],
+        repeat: Commit | None = None,
+        copy: str | None = None,
     ) -> None:
         """Create the commit if its generation is free. Only reading the log tells whether it was.
 
         The commit is linked from inside the staging folder, so it cannot appear once that is gone.
+        `check` raises if the store or stage is gone. Should it go later, that folder goes with it.
         It names the files of `repeat` if that is given, and places a `copy` of itself if that is.
         """
         log, disk = self.log, self.disk
@@ -209,6 +244,7 @@ class Staging:
             disk.create(path, content)
         disk.sync(self.folder)
         disk.sync(os.path.dirname(self.folder))
+        check()
         with suppress(FileExistsError):  # a retried NFS request reports its own success like this
             os.link(disk.path(f"{self.folder}/{_DRAFT}"), disk.path(log.path(self.generation)))
         with suppress(OSError):  # xarray names its Dask chunks by the root's time, and would reuse older ones
@@ -220,7 +256,7 @@ class Staging:
             with suppress(FileNotFoundError):
                 os.unlink(self.disk.path(f"{self.folder}/{_DRAFT}"))
             taken = self.disk.exists(self.log.path(self.generation))
-            if not taken or self.log.read(self.generation).files != self.files:
+            if not taken or self.log.read_from(self.generation).files != self.files:
                 self.disk.remove_folder(self.folder)
 
 
@@ -237,5 +273,5 @@ def settle_stage(disk: Disk, store_id: str, stage: str) -> None:
     for log, generation, files in list_staging(disk, store_id, stage):
         if disk.exists(log.path(generation)):
             with suppress(DamageError):  # verify reports it, and it must not stop work on other shards
-                if (commit := log.read(log.newest(generation))).files == files:
+                if (commit := log.read_from(log.newest(generation))).files == files:
                     log.settle(disk, commit)

@@ -5,15 +5,16 @@ All of them are derived from the commits. prefeat writes and verifies them, and 
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import orjson
 from numcodecs import VLenUTF8
 
+from prefeat.store.commits.dimensions import SEGMENT_LABELS
 from prefeat.store.commits.ledger import Ledger
-from prefeat.store.commits.log import FORMAT
+from prefeat.store.commits.log import Commit
 from prefeat.store.format.layout import FieldLayout, StageLayout, chunk_path
 from prefeat.store.schema.dtypes import FLOATS
 from prefeat.store.schema.labels import Label
@@ -82,30 +83,44 @@ def _stage_arrays(layout: StageLayout, sizes: Mapping[str, int]) -> dict[str, Js
     return arrays
 
 
-def _label_array(name: str, labels: Sequence[Label]) -> tuple[Json, bytes]:
-    axes, chunk = {name: len(labels)}, [max(1, len(labels))]
-    if labels and isinstance(labels[0], str):
-        codecs: list[Json] = [{"name": "vlen-utf8", "configuration": {}}, _CRC]
-        return _array(axes, chunk, "string", codecs), bytes(VLenUTF8().encode(np.array(labels, object)))
-    return _array(axes, chunk, "int64", [_BYTES, _CRC]), np.array(labels, "<i8").tobytes()
+def _label_array(name: str, labels: Sequence[Label], step: int) -> Json:
+    axes = {name: len(labels)}
+    if labels and isinstance(labels[-1], str):
+        return _array(axes, [step], "string", [{"name": "vlen-utf8", "configuration": {}}, _CRC])
+    return _array(axes, [step], "int64", [_BYTES, _CRC])
+
+
+def _label_chunk(labels: Sequence[Label], step: int) -> bytes:
+    padding = [type(labels[0])()] * (step - len(labels))
+    if isinstance(labels[0], str):
+        return with_crc(bytes(VLenUTF8().encode(np.array([*labels, *padding], object))))
+    return with_crc(np.array([*labels, *padding], "<i8").tobytes())
 
 
 def schema_files(
-    generation: int, labels: Mapping[str, Sequence[Label]], stages: Mapping[str, StageLayout]
-) -> dict[str, bytes]:
-    """Path and content of every file that follows from the schema."""
+    commit: Commit,
+    labels: Mapping[str, Sequence[Label]],
+    stages: Mapping[str, StageLayout],
+    unchanged: Mapping[str, int],
+) -> Iterator[tuple[str, bytes]]:
+    """Path and content of the files that follow from a schema, less the chunks of `unchanged` labels."""
     members: dict[str, Json] = {"commits": _group({})}
-    files = {}
+    version = commit.body["format"]
     for name, values in labels.items():
-        members[name], content = _label_array(name, values)
-        if values:
-            files[chunk_path(name, [0])] = with_crc(content)
+        step = max(1, len(values) if version == 1 else min(len(values), SEGMENT_LABELS))
+        members[name] = _label_array(name, values, step)
+        first = unchanged.get(name, 0)
+        for start in range(first // step * step, len(values) if first < len(values) else 0, step):
+            yield chunk_path(name, [start // step]), _label_chunk(values[start : start + step], step)
     for layout in stages.values():
         members |= _stage_arrays(layout, {name: len(values) for name, values in labels.items()})
     contracts = {name: layout.stage.contract for name, layout in stages.items()}
-    root = _group(members, prefeat={"format": FORMAT, "generation": generation, "contracts": contracts})
-    documents = {f"{name}/zarr.json": member for name, member in members.items()} | {"zarr.json": root}
-    return files | {path: orjson.dumps(document) for path, document in documents.items()}
+    root = _group(
+        members, prefeat={"format": version, "generation": commit.generation, "contracts": contracts}
+    )
+    for name, member in members.items():
+        yield f"{name}/zarr.json", orjson.dumps(member)
+    yield "zarr.json", orjson.dumps(root)
 
 
 def ledger_files(ledger: Ledger) -> dict[str, bytes]:

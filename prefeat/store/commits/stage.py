@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
+import secrets
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -14,21 +15,25 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from prefeat.common.arrays import Array, Shape, ceil_div
+from prefeat.common.arrays import Array, Shape, ceil_div, groups, strides
 from prefeat.common.errors import DamageError, LabelError, StorageError
 from prefeat.common.fingerprints import FINGERPRINT_BYTES
+from prefeat.store.commits.bundle import MIN_COMMITS, read_bundle, write_bundle
 from prefeat.store.commits.consistency import Restart, attempt
 from prefeat.store.commits.dimensions import Dimension
 from prefeat.store.commits.ledger import Ledger
-from prefeat.store.commits.log import Log, list_commits, parsing
+from prefeat.store.commits.log import Commit, Log, list_commits, parsing
 from prefeat.store.commits.open_files import OpenFiles
+from prefeat.store.commits.schema_log import SchemaLog
 from prefeat.store.format.layout import FieldLayout, Shard, StageLayout
 from prefeat.store.format.shards import ShardIndex
 from prefeat.store.schema.labels import Key, Label, describe
-from prefeat.store.schema.status import RecordState, Status
+from prefeat.store.schema.status import Binding, RecordState, Status
+from prefeat.store.storage.disk import Disk
 from prefeat.store.storage.file import File
 
-_MAX_LEDGERS = 1 << 16
+_MAX_LEDGERS = 1 << 17
+_BUNDLED_RECORDS = 16
 _MAX_LOAD_AHEAD = 64
 
 
@@ -36,15 +41,28 @@ class StoredStage:
     """Commits are loaded when first needed, one shard at a time."""
 
     def __init__(
-        self, store_id: str, layout: StageLayout, dimensions: Mapping[str, Dimension], files: OpenFiles
+        self,
+        schema: SchemaLog,
+        folder: str,
+        layout: StageLayout,
+        dimensions: Mapping[str, Dimension],
+        files: OpenFiles,
     ) -> None:
-        self.store_id, self.layout, self.files, self.storage = store_id, layout, files, files.storage
+        self._schema, self.store_id, self.folder = schema, str(schema.store_id), folder
+        self.layout, self.files, self.storage = layout, files, files.storage
         self.stage, self.name = layout.stage, layout.stage.name
         self.per = [dimensions[dim] for dim in self.stage.per]
+        self.table: Mapping[str, Any] | None = None
+        """What the newest schema says of its input table."""
         # With the store's id, since two servers may have one URL.
-        self._identity = os.path.join(self.storage.location, store_id, self.name)
+        self._identity = os.path.join(self.storage.location, self.store_id, folder)
         self._ledgers: OrderedDict[Shard, Ledger] = OrderedDict()
         self._listed: dict[Shard, int] | None = None
+        self._unbundled = 0
+
+    def check_present(self) -> None:
+        """Raise if the stage has been dropped, or its store deleted or replaced."""
+        self._schema.check_present(self.folder)
 
     @property
     def shape(self) -> Shape:
@@ -64,10 +82,7 @@ class StoredStage:
 
     def keys(self, positions: Array) -> list[Key]:
         """The keys of an array of [record, per dimension] positions."""
-        names, labels = self.stage.per, [dim.labels for dim in self.per]
-        columns = [
-            [values[at] for at in row] for values, row in zip(labels, positions.T.tolist(), strict=True)
-        ]
+        names, columns = self.stage.per, [dim.take(at) for dim, at in zip(self.per, positions.T, strict=True)]
         rows = zip(*columns, strict=True) if names else [()] * len(positions)
         return [dict(zip(names, row, strict=True)) for row in rows]
 
@@ -77,7 +92,7 @@ class StoredStage:
         return range(min(size, self.shape[0] - shard[0] * size) if shard else 1)
 
     def log(self, shard: Shard) -> Log:
-        return Log(self.storage, self.store_id, self.name, "-".join(map(str, shard)) or "0")
+        return Log(self.storage, self.store_id, self.folder, "-".join(map(str, shard)) or "0")
 
     def committed(self) -> dict[Shard, int]:
         """The newest generation of each shard that has a commit, in order."""
@@ -85,7 +100,7 @@ class StoredStage:
         if not self.storage.can_list:
             return self._probe([*itertools.product(*map(range, grid))] if self.per else [()])
         found = {}
-        for name, generation in list_commits(self.storage, self.name).items():
+        for name, generation in list_commits(self.storage, self.folder).items():
             shard = tuple(map(int, name.split("-")))
             # A shard beyond the labels that we know was appended since, and is not ours to see yet.
             if len(shard) == len(grid) and all(map(int.__lt__, shard, grid)):
@@ -113,31 +128,72 @@ class StoredStage:
         return self._ledgers.get(shard)
 
     def load(self, shard: Shard, generation: int) -> Ledger:
-        """The ledger of this generation, or a newer one that is already known."""
+        """The ledger of this generation, or a newer one."""
         ledger = self._ledgers.get(shard)
-        if ledger is None or ledger.commit.generation < generation:
-            log = self.log(shard)
-            commit = log.read(generation)
-            with parsing(f"the commit {self.storage.location}/{log.path(generation)}"):
-                ledger = self._ledgers[shard] = Ledger(self.layout, shard, commit, commit.body)
-            if len(self._ledgers) > _MAX_LEDGERS:
-                self._ledgers.popitem(last=False)
+        if ledger is None or ledger.commit.generation < generation or ledger.is_bundled:
+            try:
+                ledger = self._keep(shard, self.log(shard).read_from(generation))
+            except DamageError:
+                self.check_present()
+                raise
         ledger.checked_at = time.monotonic()
+        return ledger
+
+    def _keep(self, shard: Shard, commit: Commit, *, bundled: bool = False) -> Ledger:
+        with parsing(f"the commit {self.storage.location}/{self.log(shard).path(commit.generation)}"):
+            ledger = Ledger(self.layout, shard, commit, commit.body)
+        ledger.is_bundled, self._ledgers[shard] = bundled, ledger
+        if len(self._ledgers) > _MAX_LEDGERS:
+            self._ledgers.popitem(last=False)
         return ledger
 
     def latest(self, shard: Shard, known: int = 0) -> Ledger:
         """The newest ledger. `known` is a generation that is known to exist."""
+        self.check_present()
         if ledger := self._ledgers.get(shard):
             known = max(known, ledger.commit.generation)
         return self.load(shard, self.log(shard).newest(known))
 
-    def scan(self) -> Iterator[Ledger]:
-        """The newest ledger of every shard that has one."""
-        yield from self.storage.map(lambda item: self.load(*item), self.committed().items())
+    def scan(self, *, bundled: bool = True) -> Iterator[Ledger]:
+        """The newest ledger of every shard that has one. Some come from the bundle, unless not `bundled`."""
+        self.check_present()
+        newest, known = self.committed(), self._ledgers
+        unknown = sum(shard not in known for shard in newest)
+        bundle = read_bundle(self.storage, self.folder) if bundled and unknown >= MIN_COMMITS else {}
 
-    def gather(self, values: Callable[[Ledger], Array], dtype: Any, inner: Shape = ()) -> Array:
+        def load(item: tuple[Shard, int]) -> Ledger:
+            shard, generation = item
+            ledger = known.get(shard)
+            if ledger and ledger.is_bundled and bundled and ledger.commit.generation == generation:
+                return ledger
+            if bundle and not ledger and (path := (log := self.log(shard)).path(generation)) in bundle:
+                with suppress(DamageError):
+                    return self._keep(shard, log.parse(bundle[path], path, generation), bundled=True)
+            self._unbundled += ledger is None
+            return self.load(shard, generation)
+
+        yield from self.storage.map(load, newest.items())
+
+    def renew_bundle(self, disk: Disk, new_commits: int) -> None:
+        """Bundle the commits again once about one in 400 is not.
+
+        A writer knows only of its own `new_commits`, so it draws lots.
+        """
+        per_shard = self.layout.records_per_shard
+        if per_shard > _BUNDLED_RECORDS or (shards := prod(self.shape) // per_shard) < MIN_COMMITS:
+            return
+        period = max(MIN_COMMITS // 4, shards // 400)
+        if self._unbundled >= period or secrets.randbelow(period) < new_commits:
+            self._unbundled, newest = 0, self.committed()
+            if len(newest) >= MIN_COMMITS:
+                with suppress(OSError):  # it only saves time
+                    write_bundle(disk, self.folder, (self.log(x).path(at) for x, at in newest.items()))
+
+    def gather(
+        self, values: Callable[[Ledger], Array], dtype: Any, inner: Shape = (), *, fill: int = 0
+    ) -> Array:
         """Join something that each ledger has for its slots into one [*per, *inner] array."""
-        result = np.zeros((*self.shape, *inner), dtype)
+        result = np.full((*self.shape, *inner), fill, dtype)
         for ledger in self.scan():
             part = values(ledger).reshape(-1, *inner)
             if ledger.shard:
@@ -171,10 +227,29 @@ class StoredStage:
         latest = cache(self.latest)
         return (latest(shard).state(slot) for shard, slot in map(self.layout.locate, records))
 
+    def bindings(self, records: Iterable[Sequence[int]]) -> Iterator[Binding]:
+        """What each of many records was made from."""
+        latest = cache(self.latest)
+        return (latest(shard).binding(slot) for shard, slot in map(self.layout.locate, records))
+
     def pinned_version(self, positions: Sequence[int]) -> int:
         """The version of a record that the running `consistently` call reads."""
         shard, slot = self.layout.locate(positions)
         return int(self.pinned(shard, slot).versions[slot])
+
+    def dropped(self) -> Array:
+        """bool [*per]: the records that were dropped on request, and are not wanted any more."""
+        return self.gather(lambda ledger: ledger.dropped, bool)
+
+    def pinned_values(self, positions: Array, values: Callable[[Ledger], Array], dtype: Any) -> Array:
+        """For [record, per dimension] positions, something that each pinned ledger has for its slots."""
+        size, found = self.layout.records_per_shard, np.zeros(len(positions), dtype)
+        shards = positions // np.array(self.layout.record_shape(), np.int64)
+        slots = positions[:, 0] % size if self.per else np.zeros(len(positions), np.int64)
+        for _, rows in groups(shards @ np.array(strides(self.shape), np.int64)):
+            ledger = self.pinned(tuple(shards[rows[0]].tolist()), slots.item(rows[0]))
+            found[rows] = values(ledger)[slots[rows]]
+        return found
 
     def is_complete(self, fields: Collection[str]) -> bool:
         """Whether every record is built, and none has skipped a cell of these fields."""
@@ -193,7 +268,7 @@ class StoredStage:
         ledger = pins.get((self._identity, shard))
         if ledger is None:
             ledger = self._ledgers.get(shard) or (None if self.storage.is_local else self._load_ahead(shard))
-            if ledger is None or not ledger.done[slot] or self._aged(ledger):
+            if ledger is None or ledger.is_bundled or not ledger.done[slot] or self._aged(ledger):
                 ledger = self.latest(shard)
             pins[self._identity, shard] = ledger
         return ledger

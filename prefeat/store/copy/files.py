@@ -11,15 +11,16 @@ import numpy as np
 from prefeat.common.errors import DamageError
 from prefeat.common.files import storage_errors
 from prefeat.store.commits.catalog import Catalog
-from prefeat.store.commits.dimensions import list_paths, sound_list
 from prefeat.store.commits.ledger import Ledger
 from prefeat.store.commits.log import MAX_COMMIT_BYTES, SCHEMA_COPY, Commit, Log, parsing, unseal
 from prefeat.store.commits.metadata import ledger_files
 from prefeat.store.commits.stage import BAD_TILE, NOT_COMMITTED, StoredStage
+from prefeat.store.commits.twins import Twins
 from prefeat.store.format.layout import FieldLayout
 from prefeat.store.format.shards import ShardIndex
 from prefeat.store.storage.base import Storage
 from prefeat.store.storage.file import BadSpan, File, HeldFile, read_spans
+from prefeat.store.tables.segments import table_twins
 
 CHUNK_BYTES = 16 << 20
 
@@ -81,9 +82,9 @@ def _derived(log: Log, commit: Commit, path: str, content: bytes) -> StoreFile:
     return _small(path, lambda: content)._replace(read=read)
 
 
-def _list(storage: Storage, path: str, digest: str) -> StoreFile:
+def _twin(storage: Storage, path: str, twins: Twins) -> StoreFile:
     def load() -> bytes:
-        if (content := sound_list(storage, path, digest)) is None:
+        if (content := twins.sound(storage, path)) is None:
             raise _damage(storage, path)
         return content
 
@@ -142,7 +143,7 @@ def other_file(source: Storage, path: str, size: int) -> StoreFile:
 
 
 def _stage_files(stage: StoredStage) -> Iterator[StoreFile]:
-    for ledger in stage.scan():
+    for ledger in stage.scan(bundled=False):
         log, commit = stage.log(ledger.shard), ledger.commit
         if commit.files:
             yield from (_shard(log, field, ledger) for field in stage.layout.fields.values())
@@ -156,10 +157,10 @@ def committed_files(catalog: Catalog) -> Mapping[str, StoreFile]:
     commit = schema.commit
     items = [item for stage in catalog.stages.values() for item in _stage_files(stage)]
     with parsing(f"the schema of {log.storage.location}"):
-        digests = [digest for dimension in catalog.dimensions.values() for digest, _ in dimension.lists()]
-        digests += [digest for table in schema.tables.values() for digest in table["columns"].values()]
-        items += [_list(log.storage, path, digest) for digest in digests for path in list_paths(digest)]
-        items += [_derived(log, commit, *file) for file in schema.files().items()]
+        kept = [twins for dimension in catalog.dimensions.values() for twins in dimension.twins()]
+        kept += [twins for stage in catalog.stages.values() for twins in table_twins(stage)]
+        items += [_twin(log.storage, path, twins) for twins in kept for path in twins.paths()]
+        items += [_derived(log, commit, *file) for file in schema.files()]
     items += [_commit(log, at + 1, commit.generation) for at in range(commit.generation)]
     items.append(_derived(log, commit, SCHEMA_COPY, b"".join(items[-1].read())))
     return {item.path: item for item in items}

@@ -24,11 +24,12 @@ from prefeat.store.schema.dtypes import fill_value
 # Format, codec format, flags, item bytes, tile bytes, block bytes and frame bytes.
 _HEADER = struct.Struct("<4B3I")
 _INT = struct.Struct("<I")
-_SHUFFLED, _COPIED, _ZSTD = 0x01, 0x02, 0x80
+_SHUFFLED, _COPIED, _UNSPLIT, _ZSTD = 0x01, 0x02, 0x10, 0x80
 
 _SPLIT_ITEMS = 128  # c-blosc keeps a stream per byte plane only in full blocks of at least this many items
 _BLOCK_BYTES = 512 << 10
-_MAX_BLOCKS = 128
+_MIN_BLOCKS, _MAX_BLOCKS = 4, 128
+_DATA_BYTES_PER_BLOCK = 64  # each block has an offset of 4 bytes, which must not outweigh a tiny cell
 _COPY_BYTES = 512  # up to here a frame's own overhead eats what compression would gain
 _JOINED_BYTES = 8 << 20  # Blosc needs several times a block's memory, and tiny frames can hold a lot
 
@@ -75,9 +76,11 @@ def _plane(items: Array, byte: int) -> Array:
     return plane
 
 
-def _block(items: Array, *, split: bool = True, padding: bool = False) -> Parts:
+def _block(items: Array, flags: int, *, padding: bool = False) -> Parts:
     size = items.itemsize
-    if not split or len(items) < _SPLIT_ITEMS:
+    if not flags & _SHUFFLED:
+        return _stream(as_bytes(items), _compressors.general if padding else None)
+    if flags & _UNSPLIT:
         return _stream(as_bytes(items).reshape(-1, size).T.tobytes(), _compressors.general)
     noisy = is_float(items.dtype) and not padding
     parts = []
@@ -91,8 +94,8 @@ def _block(items: Array, *, split: bool = True, padding: bool = False) -> Parts:
 
 
 @lru_cache(maxsize=4096)
-def _padding_block(dtype: np.dtype[Any], count: int, split: bool) -> Parts:
-    return _block(np.full(count, fill_value(dtype)), split=split, padding=True)
+def _padding_block(dtype: np.dtype[Any], count: int, flags: int) -> Parts:
+    return _block(np.full(count, fill_value(dtype)), flags, padding=True)
 
 
 def pad(items: Array, count: int) -> Array:
@@ -102,30 +105,34 @@ def pad(items: Array, count: int) -> Array:
     return np.concatenate([items, np.full(count - len(items), fill_value(items.dtype))])
 
 
-def encode(items: Array, tile_items: int) -> bytes:
+def encode(items: Array, tile_items: int, *, stored: bool = False) -> bytes:
     """The frame of a tile that starts with the flat `items` and is padded to `tile_items`.
 
     Blocks end where the data ends, so a reader can decode the data alone, straight into its place.
-    All full blocks of padding share one body.
+    All full blocks of padding share one body. With `stored`, only the padding is compressed.
     """
     size, tile_bytes = items.itemsize, tile_items * items.itemsize
     if tile_bytes <= _COPY_BYTES:
         header = _HEADER.pack(2, 1, _ZSTD | _COPIED, size, tile_bytes, tile_bytes, tile_bytes + _HEADER.size)
         return header + pad(items, tile_items).tobytes()
-    items = pad(items, max(len(items), tile_items // _MAX_BLOCKS))
+    most_blocks = min(_MAX_BLOCKS, max(_MIN_BLOCKS, items.nbytes // _DATA_BYTES_PER_BLOCK))
+    if len(items) < tile_items // most_blocks:
+        items, stored = pad(items, tile_items // most_blocks), False  # its padding shares its block
     data_blocks = gcd(len(items), 1 << ((items.nbytes - 1) // _BLOCK_BYTES).bit_length())
     block_items = len(items) // data_blocks
     padding_blocks, leftover = divmod(tile_items - len(items), block_items)
-    bodies = [(_block(block), 1) for block in items.reshape(data_blocks, -1)]
+    # c-blosc2 goes by this flag alone, where c-blosc also knows that short blocks are not split.
+    flags = _UNSPLIT if stored else _SHUFFLED if block_items >= _SPLIT_ITEMS else _SHUFFLED | _UNSPLIT
+    bodies = [(_block(block, flags), 1) for block in items.reshape(data_blocks, -1)]
     if padding_blocks:
-        bodies.append((_padding_block(items.dtype, block_items, True), padding_blocks))
+        bodies.append((_padding_block(items.dtype, block_items, flags), padding_blocks))
     if leftover:
-        bodies.append((_padding_block(items.dtype, leftover, False), 1))
+        bodies.append((_padding_block(items.dtype, leftover, flags | _UNSPLIT), 1))
     end, starts = _HEADER.size + _INT.size * sum(uses for _, uses in bodies), []
     for body, uses in bodies:
         starts.append(_INT.pack(end) * uses)
         end += sum(map(len, body))
-    header = _HEADER.pack(2, 1, _ZSTD | _SHUFFLED, size, tile_bytes, block_items * size, end)
+    header = _HEADER.pack(2, 1, _ZSTD | flags, size, tile_bytes, block_items * size, end)
     return b"".join([header, *starts, *(part for body, _ in bodies for part in body)])
 
 

@@ -50,7 +50,11 @@ class FieldLayout:
 
     def __init__(self, name: str, stage: StageLayout, tile: Sequence[int], sizes: Mapping[str, int]) -> None:
         per, field = stage.stage.per, stage.stage.fields[name]
-        self.name, self.field, self.compress = name, field, stage.stage.compress
+        self.name, self.field = name, field
+        self.stored = name in stage.padded
+        """Whether its tiles are frames that compress their padding alone."""
+        self.compress = stage.stage.compress or self.stored
+        """Whether its tiles are Blosc frames."""
         self.dtype = stored_dtype(field.dtype)
         self.sizes = field.sizes
         self.tile = tuple(check_count(step, "a tile's size") for step in tile)
@@ -110,8 +114,14 @@ class FieldLayout:
 class StageLayout:
     """A stage with its geometry, which never changes once committed."""
 
-    def __init__(self, stage: Stage, tiles: Mapping[str, Sequence[int]], sizes: Mapping[str, int]) -> None:
-        self.stage = stage
+    def __init__(
+        self,
+        stage: Stage,
+        tiles: Mapping[str, Sequence[int]],
+        sizes: Mapping[str, int],
+        padded: Sequence[str] = (),
+    ) -> None:
+        self.stage, self.padded = stage, list(padded)
         most = MAX_RECORDS_PER_SHARD if stage.per else 1
         self.records_per_shard = check_count(stage.records_per_shard, "records_per_shard", high=most)
         self.status_name = f"{stage.name}_status"
@@ -120,17 +130,24 @@ class StageLayout:
         self.fields = {name: FieldLayout(name, self, tiles[name], sizes) for name in stage.fields}
 
     @classmethod
-    def choose(cls, stage: Stage, sizes: Mapping[str, int]) -> StageLayout:
-        """Pick tile and shard sizes for a new stage, given how many labels each dimension has."""
-        tiles = {name: _field_tile(field, stage.compress) for name, field in stage.fields.items()}
-        single = cls(stage.replace(records_per_shard=1), tiles, sizes)
+    def choose(cls, stage: Stage, sizes: Mapping[str, int], record_bytes: float | None = None) -> StageLayout:
+        """Pick tile and shard sizes for a new stage, given how many labels each dimension has.
+
+        `record_bytes` is the raw size of a typical record. Without it, that is guessed from the maxima.
+        """
+        tiles = {name: _field_tile(field) for name, field in stage.fields.items()}
+        padded = [name for name, field in stage.fields.items() if field.ragged and not stage.compress]
+        single = cls(stage.replace(records_per_shard=1), tiles, sizes, padded)
         if not stage.per:
             return single
-        count = stage.records_per_shard or _records_per_shard(single, [sizes[dim] for dim in stage.per])
-        return cls(stage.replace(records_per_shard=count), tiles, sizes)
+        count = stage.records_per_shard or _records_per_shard(
+            single, [sizes[dim] for dim in stage.per], record_bytes
+        )
+        return cls(stage.replace(records_per_shard=count), tiles, sizes, padded)
 
     def to_json(self) -> dict[str, Any]:
-        return {"stage": self.stage.to_json(), "tiles": {n: list(f.tile) for n, f in self.fields.items()}}
+        tiles = {name: list(field.tile) for name, field in self.fields.items()}
+        return {"stage": self.stage.to_json(), "tiles": tiles, "padded": self.padded}
 
     @property
     def array_names(self) -> list[str]:
@@ -151,9 +168,9 @@ class StageLayout:
         return (*(self.records_per_shard, *[1] * len(self.stage.per))[: len(self.stage.per)], *inner_shape)
 
 
-def _field_tile(field: Field, compress: bool) -> Shape:
+def _field_tile(field: Field) -> Shape:
     ragged = [axis in field.ragged for axis in field.axes]
-    return choose_tile(field.sizes, ragged, stored_dtype(field.dtype).itemsize, compress=compress)
+    return choose_tile(field.sizes, ragged, stored_dtype(field.dtype).itemsize)
 
 
 def _likely_bytes(layout: FieldLayout) -> int:
@@ -162,9 +179,9 @@ def _likely_bytes(layout: FieldLayout) -> int:
     return prod(layout.inner_shape) * prod(layout.sizes) * layout.dtype.itemsize // slack
 
 
-def _records_per_shard(single: StageLayout, counts: Sequence[int]) -> int:
+def _records_per_shard(single: StageLayout, counts: Sequence[int], typical_bytes: float | None) -> int:
     """Shards of up to 256 MB, but 16 or more of them, so that workers seldom share one."""
-    record_bytes = max(1, sum(map(_likely_bytes, single.fields.values())))
+    record_bytes = max(1, int(typical_bytes or sum(map(_likely_bytes, single.fields.values()))))
     most_tiles = max(layout.tiles_per_file for layout in single.fields.values())
     limit = min(8192, _SHARD_BYTES // record_bytes, _INDEX_TILES // most_tiles)
     if not prod(counts):

@@ -12,11 +12,12 @@ import numpy as np
 from fastcrc.crc32 import iscsi as crc32c
 
 from prefeat.common.arrays import Array
-from prefeat.common.files import opened, release_pages, write_all
+from prefeat.common.files import opened, release_pages, sync, write_all
 from prefeat.store.format.codec import max_frame_bytes
 from prefeat.store.format.layout import FieldLayout, Shard
 from prefeat.store.storage.disk import Disk
 from prefeat.store.storage.file import CRC, File, Span, has_crc, with_crc
+from prefeat.store.storage.local import LocalFile, is_scarce
 
 NO_TILE = (1 << 64) - 1
 
@@ -83,14 +84,15 @@ def _in_bounds(places: Array, data_bytes: int, layout: FieldLayout) -> bool:
 
 
 class StagedFile(File):
-    """A shard file that threads append to. It holds no descriptor, so any number can be under way."""
+    """A shard file that threads append to. Any number can be under way."""
 
     def __init__(self, disk: Disk, path: str) -> None:
-        disk.create(path, sync=False)
+        disk.create(path, synced=False)
         self._path = disk.path(path)
         self._lock = threading.Lock()
         self._buffer = bytearray()
         self._written = 0
+        self._open: LocalFile | None = None
         self.dropped = False
         """Whether it was deleted on purpose, so that a late write to it fails no record."""
 
@@ -108,16 +110,21 @@ class StagedFile(File):
                 self._write([content, CRC.pack(crc)])
         return Span(offset, len(content) + CRC.size, crc)
 
-    def _write(self, parts: Sequence[bytes | memoryview], *, sync: bool = False) -> None:
+    def _write(self, parts: Sequence[bytes | memoryview], *, last: bool = False) -> None:
         end = self.size + sum(map(len, parts))
-        with opened(self._path, os.O_WRONLY) as descriptor:
-            write_all(descriptor, [bytes(self._buffer), *parts], self._written)
-            if sync:
-                os.ftruncate(descriptor, end)  # a write that failed part-way may have left more
-                os.fsync(descriptor)
-            else:
-                release_pages(descriptor, self._written, end - self._written)
+        file = self._open or LocalFile(os.open(self._path, os.O_WRONLY))
+        # It stays open while descriptors are plentiful, since on NFS each close is a flush.
+        self._open = None if last or self.dropped or is_scarce(file.descriptor, 0.25) else file
+        write_all(file.descriptor, [bytes(self._buffer), *parts], self._written)
+        if last:
+            os.ftruncate(file.descriptor, end)  # a write that failed part-way may have left more
+            sync(file.descriptor)
+        else:
+            release_pages(file.descriptor, self._written, end - self._written)
         self._written, self._buffer = end, bytearray()
+
+    def drop(self) -> None:
+        self.dropped, self._open = True, None
 
     def read_into(self, buffers: Sequence[memoryview], offset: int) -> int:
         with self._lock:
@@ -133,4 +140,4 @@ class StagedFile(File):
         index[rows[:, 0]], crcs[rows[:, 0]] = rows[:, 1:3], rows[:, 3]
         with self._lock:
             gap = with_crc(crcs.tobytes() + _stamp(files, path))
-            self._write([gap, with_crc(index.tobytes())], sync=True)
+            self._write([gap, with_crc(index.tobytes())], last=True)

@@ -16,6 +16,7 @@ Origin = tuple[tuple[int, int], ...] | None
 
 FIXED_TILE_BYTES = 2 << 20
 RAGGED_TILE_BYTES = 512 << 10
+PATCH_TILE_BYTES = 256 << 10
 SMALL_TILE_BYTES = 8 << 10
 LARGE_TILE_BYTES = 4 << 20
 TILES_PER_CELL = 256
@@ -28,19 +29,31 @@ def tile_grid(sizes: Shape, tile: Shape) -> Shape:
     return tuple(max(1, ceil_div(size, step)) for size, step in zip(sizes, tile, strict=True))
 
 
-def choose_tile(sizes: Shape, ragged: Sequence[bool], item_bytes: int, *, compress: bool) -> Shape:
+def choose_tile(sizes: Shape, ragged: Sequence[bool], item_bytes: int) -> Shape:
     """Cut along one axis, at or after the last ragged one, so that a tile's data is one run in a batch."""
     whole = [max(1, size) for size in sizes]
     if not whole:
         return ()
     target = RAGGED_TILE_BYTES if any(ragged) else FIXED_TILE_BYTES
-    if any(ragged) and not compress:  # raw padding takes room on disk
-        target = min(target, max(SMALL_TILE_BYTES, prod(whole) * item_bytes // 16))
+    if sum(ragged) > 1:
+        return _grow(_patch(whole, ragged, item_bytes), tuple(whole), item_bytes)
     first = max((axis for axis, flag in enumerate(ragged) if flag), default=0)
     row_bytes = [stride * item_bytes for stride in strides(whole)]
     cut = next(axis for axis in range(first, len(whole)) if row_bytes[axis] <= target)
     rows = ceil_div(whole[cut], ceil_div(whole[cut], target // row_bytes[cut]))
     return _grow([1] * cut + [rows] + whole[cut + 1 :], tuple(whole), item_bytes)
+
+
+def _patch(whole: Sequence[int], ragged: Sequence[bool], item_bytes: int) -> list[int]:
+    """A tile for several ragged axes: about square in those, since a cell fills only their corner."""
+    first = ragged.index(True)
+    tile = [1] * first + list(whole[first:])
+    while prod(tile) * item_bytes > PATCH_TILE_BYTES:
+        axis = max(range(len(tile)), key=lambda at: (ragged[at] and tile[at] > 1, tile[at]))
+        tile[axis] = ceil_div(tile[axis], 2)
+    for axis in reversed(range(first)):
+        tile[axis] = max(1, min(whole[axis], PATCH_TILE_BYTES // (prod(tile) * item_bytes)))
+    return tile
 
 
 def _grow(tile: list[int], whole: Shape, item_bytes: int) -> Shape:

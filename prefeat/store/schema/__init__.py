@@ -19,17 +19,26 @@ from prefeat.store.schema.stage import (
     check_same_stage,
     plain_json,
 )
-from prefeat.store.schema.status import MAX_REASON_CHARACTERS, STATUS_FLAGS, RecordState, Status
+from prefeat.store.schema.status import (
+    FILE_SOURCE,
+    MAX_REASON_CHARACTERS,
+    STATUS_FLAGS,
+    Binding,
+    RecordState,
+    Status,
+)
 
 __all__ = [
     "DEFAULT_ENCODED_BYTES",
     "DTYPE_NAMES",
     "ENCODED",
+    "FILE_SOURCE",
     "FLOATS",
     "INTEGERS",
     "MAX_LABELS",
     "MAX_REASON_CHARACTERS",
     "STATUS_FLAGS",
+    "Binding",
     "Field",
     "Key",
     "Label",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Protocol, TypeVar
 
 from prefeat.common.errors import DamageError
@@ -55,6 +55,10 @@ class Storage(ABC):
             return self.read(path, len(content)) == content
         except DamageError:
             return False
+
+    def mark(self, folder: str) -> Hashable:
+        """Something that changes when the folder's entries do, or it is replaced. Constant at a URL."""
+        return True
 
     def uncached(self) -> Storage:
         """The same storage, read past any cache of ours, where damage would not show."""

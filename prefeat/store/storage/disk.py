@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from prefeat.common.errors import DamageError, StorageError
-from prefeat.common.files import opened, sync_folder, whole_file, write_all
+from prefeat.common.files import opened, sync, sync_folder, whole_file, write_all
 from prefeat.store.storage.local import LocalStorage
 
 TEMPORARY = ".new-"
@@ -38,8 +38,11 @@ class Disk(LocalStorage):
         """What is made in a store that its group may write is the group's too, whatever the umask."""
         root = os.stat(self.location)
         if root.st_mode & stat.S_IWGRP:
-            with suppress(PermissionError):
+            try:
                 os.chown(target, -1, root.st_gid)
+            except OSError as error:  # EINVAL: a user namespace, as in Apptainer, has no id for the group
+                if error.errno not in (errno.EPERM, errno.EACCES, errno.EINVAL):
+                    raise
             with suppress(PermissionError):
                 os.chmod(target, root.st_mode & mask)
 
@@ -76,12 +79,12 @@ class Disk(LocalStorage):
             with suppress(PermissionError):  # a parent that we may enter but not read
                 self.sync("../" * depth)
 
-    def create(self, path: str, content: bytes = b"", *, sync: bool = True) -> None:
+    def create(self, path: str, content: bytes = b"", *, synced: bool = True) -> None:
         with opened(self.path(path), os.O_WRONLY | os.O_CREAT | os.O_EXCL) as descriptor:
             self._share(descriptor, 0o666)
             write_all(descriptor, [content], 0)
-            if sync:
-                os.fsync(descriptor)
+            if synced:
+                sync(descriptor)
 
     def move(self, source: str, target: str) -> None:
         """Rename, unless that has happened: by another process, or by an NFS request that was retried."""
@@ -110,6 +113,26 @@ class Disk(LocalStorage):
                 )
         self.sync(folder)
 
+    def empty(self, path: str) -> None:
+        """Put an empty file in the place of another. Cutting it would also cut any hard-linked copy."""
+        temporary = f"{os.path.dirname(path)}/{TEMPORARY}{secrets.token_hex(16)}"
+        self.create(temporary, synced=False)
+        self.move(temporary, path)
+
+    def block(self, folder: str) -> None:
+        """Delete a folder and leave a file in its place, so that no paused process can fill it again."""
+        self.ensure_folder(os.path.dirname(folder))
+        while not os.path.isfile(self.path(folder)):
+            self.refuse_links(folder)
+            try:
+                shutil.rmtree(self.path(folder))
+            except OSError as error:  # others may be deleting it too, or adding to it
+                if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ENOTEMPTY):
+                    raise
+            with suppress(FileExistsError):
+                self.create(folder)
+        self.sync(os.path.dirname(folder))
+
     def remove_file(self, path: str) -> None:
         self.refuse_links(os.path.dirname(path))
         with suppress(FileNotFoundError):
@@ -124,7 +147,7 @@ class Disk(LocalStorage):
         if self._probed:
             return
         first, second, third = (f"{folder}/.probe{number}" for number in range(3))
-        self.create(first, sync=False)
+        self.create(first, synced=False)
         try:
             with suppress(FileExistsError):
                 os.link(self.path(first), self.path(second))

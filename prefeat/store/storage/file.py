@@ -116,3 +116,10 @@ def read_spans(file: File, spans: Iterable[Span]) -> Iterator[tuple[list[Span], 
             if not is_sound(content[span.offset - start :][: span.size], span):
                 raise BadSpan(span)
         yield run, content
+
+
+def span_contents(file: File, spans: Iterable[Span]) -> Iterator[tuple[Span, memoryview]]:
+    """Each checked span in the file's order, with its bytes less the checksum."""
+    for run, content in read_spans(file, spans):
+        for span in run:
+            yield span, content[span.offset - run[0].offset :][: span.size - CRC.size]

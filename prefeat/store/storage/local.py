@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import resource
 import stat
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 
 from prefeat.common.errors import DamageError, StorageError
@@ -21,6 +21,11 @@ def descriptor_limit() -> int:
     """How many files this process may have open."""
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     return 1 << 30 if limit == resource.RLIM_INFINITY else limit
+
+
+def is_scarce(descriptor: int, share: float = 0.75) -> bool:
+    """Whether that share of the process's descriptors is in use. A new one is the lowest that is free."""
+    return descriptor >= descriptor_limit() * share
 
 
 class LocalFile(File):
@@ -78,6 +83,15 @@ class LocalStorage(Storage):
             raise StorageError(f"cannot look for {self.location}/{path}: {error}") from error
         return True
 
+    def mark(self, folder: str) -> Hashable:
+        try:
+            status = os.stat(f"{self.location}/{folder}")
+        except ABSENT:
+            return None
+        except OSError as error:
+            raise StorageError(f"cannot look for {self.location}/{folder}: {error}") from error
+        return status.st_ino, status.st_ctime_ns
+
     def list(self, folder: str) -> Sequence[str]:
         with storage_errors(f"list {self.location}/{folder}"):
             try:
@@ -90,7 +104,7 @@ class LocalStorage(Storage):
         if opened is None or opened[1] != size:
             return None
         file = opened[0]
-        file.scarce = file.descriptor >= descriptor_limit() * 3 // 4  # a new one is the lowest that is free
+        file.scarce = is_scarce(file.descriptor)
         return file
 
     def prefetch(self, requests: Sequence[Request]) -> Mapping[File, File]:

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from prefeat.common.arrays import Array, from_torch
+import numpy as np
+
+from prefeat.common.arrays import Array, Shape, from_torch
+from prefeat.store.schema.stage import Field
 
 if TYPE_CHECKING:
     import torch
@@ -21,6 +24,29 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
     import torch
 
     return torch.cuda.Stream(device)
+
+
+class Coming(NamedTuple):
+    """Values on their way from a GPU."""
+
+    shape: Shape
+    wait: Callable[[], tuple[Array, bool]]
+    """Gives the values, and whether they are known to be finite."""
+
+    def part(self, index: tuple[int | slice, ...]) -> Coming:
+        def wait() -> tuple[Array, bool]:
+            values, finite = self.wait()
+            return np.asarray(values[index]), finite
+
+        return Coming(np.broadcast_to(0, self.shape)[index].shape, wait)
+
+
+def send_to_host(tensor: torch.Tensor, field: Field) -> Coming:
+    """Start the copy, rounded first where that halves it. The check for Inf then finds an overflow."""
+    rounded = field.round and field.finite and field.dtype in ("bfloat16", "float16")
+    if rounded and str(tensor.dtype) == "torch.float32":
+        tensor = tensor.bfloat16() if field.dtype == "bfloat16" else tensor.half()
+    return Coming(tuple(tensor.shape), start_copy(tensor))
 
 
 def start_copy(tensor: torch.Tensor) -> Callable[[], tuple[Array, bool]]:

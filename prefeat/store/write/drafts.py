@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
-from typing import Any
+from math import prod
 
 from prefeat.common.arrays import Array
 from prefeat.common.errors import UsageError
@@ -19,9 +19,9 @@ from prefeat.store.commits.log import settle_stage
 from prefeat.store.commits.stage import StoredStage
 from prefeat.store.format.layout import FieldLayout, Shard
 from prefeat.store.format.shards import StagedFile
-from prefeat.store.schema.status import Status
+from prefeat.store.schema.status import Binding, Status
 from prefeat.store.storage.disk import Disk
-from prefeat.store.write import device
+from prefeat.store.write.device import Coming
 from prefeat.store.write.encoder import CellTiles, Encoder, Queue
 from prefeat.store.write.pending import stale_error
 from prefeat.store.write.rewrite import Change, Rewrite, Spool, staging_gone
@@ -50,25 +50,30 @@ class Drafts:
         self._disk, self.stored = disk, stored
         self.stale: set[tuple[int, ...]] = set()
         """The positions of finished records that are to be replaced."""
-        with self._writing():
-            settle_stage(disk, stored.store_id, stored.name)
+        stored.check_present()
+        with self.writing():
+            settle_stage(disk, stored.store_id, stored.folder)
         self._encoder, self._gpu_queue = Encoder(), Queue(1, _GPU_QUEUE_BYTES)
         self._committer = ThreadPoolExecutor(1, "prefeat-commit")
         self._commits: deque[Future[None]] = deque()
         self._drafts: dict[Shard, Draft] = {}
         self._lock = threading.RLock()
         self._committed_at, self._closed = time.monotonic(), False
+        self._commit_count = 0
 
     @contextmanager
-    def _writing(self) -> Iterator[None]:
+    def writing(self) -> Iterator[None]:
         with storage_errors(f"write stage {self.stored.name!r} of {self._disk.location}"):
             try:
                 yield
-            except FileNotFoundError as error:
+            except (FileNotFoundError, NotADirectoryError) as error:
+                self.stored.check_present()
                 raise staging_gone(error) from error
 
-    def begin(self, positions: Sequence[int], fingerprint: bytes, *, replace: bool) -> tuple[Draft, Change]:
-        """Make room for a record. `replace` lets it supersede one that was made from another input."""
+    def begin(
+        self, positions: Sequence[int], binding: Binding, *, replace: bool, force: bool
+    ) -> tuple[Draft, Change]:
+        """Make room for a record. See `begin_record`."""
         if self._closed:
             raise UsageError("this writer is closed")
         self._collect(_QUEUED_COMMITS)
@@ -78,8 +83,8 @@ class Drafts:
             draft.open_records += 1
         # An older ledger would make a record that was dropped before this one began look like a lost race.
         seen = self.stored.latest(shard, draft.base.commit.generation)
-        replace = replace and seen.fingerprint(slot) != fingerprint
-        return draft, Change(slot, seen, Status.DONE, replace, fingerprint)
+        replace = force or (replace and seen.fingerprint(slot) != binding.fingerprint)
+        return draft, Change(slot, seen, Status.DONE, replace, binding)
 
     def _open_draft(self, shard: Shard) -> Draft:
         stored = self.stored
@@ -88,7 +93,7 @@ class Drafts:
         wanted = {
             slot for slot in slots if not base.done[slot] or stored.layout.key_at(shard, slot) in self.stale
         }
-        with self._writing():
+        with self.writing():
             draft = self._drafts[shard] = Draft(Spool(self._disk, stored, base), base, wanted)
         return draft
 
@@ -104,18 +109,17 @@ class Drafts:
                 raise error
             return self._encoder.store(layout, array, file, checked=checked)
         except OSError:
-            with self._writing():
+            with self.writing():
                 raise
 
-    def store_from_gpu(self, layout: FieldLayout, tensor: Any, file: StagedFile) -> Future[CellTiles]:
+    def store_from_gpu(self, layout: FieldLayout, coming: Coming, file: StagedFile) -> Future[CellTiles]:
         """Queue a cell's tiles once it has reached the host."""
-        arrive = device.start_copy(tensor)
 
         def store() -> CellTiles:
-            array, finite = arrive()
+            array, finite = coming.wait()
             return self.store(layout, array, file, checked=finite)
 
-        return self._gpu_queue.submit(store, tensor.nbytes)
+        return self._gpu_queue.submit(store, prod(coming.shape) * layout.dtype.itemsize)
 
     def end(self, draft: Draft, change: Change | None) -> None:
         """Take a finished or failed record, or None for one that was abandoned."""
@@ -149,7 +153,7 @@ class Drafts:
             if last := not draft.open_records or self._closed:
                 del self._drafts[shard]
         try:
-            with self._writing():
+            with self.writing():
                 self._commit_changes(draft, changes, in_place=alone)
         finally:
             if last:
@@ -159,6 +163,7 @@ class Drafts:
         errors = [change.write_error() for change in changes]
         whole = [change for change, error in zip(changes, errors, strict=True) if error is None]
         if whole:
+            self._commit_count += 1
             rewrite = Rewrite(self._disk, self.stored, draft.base.shard, whole)
             self._check_winners(rewrite.commit(draft.spool, in_place=in_place), whole)
         if error := next(filter(None, errors), None):
@@ -170,8 +175,8 @@ class Drafts:
         for change in changes:
             at = self.stored.layout.key_at(ledger.shard, change.slot)
             self.stale.discard(at)
-            bound = change.status == Status.DONE and change.fingerprint != UNBOUND
-            if bound and ledger.state(change.slot).is_stale(change.fingerprint):
+            bound = change.status == Status.DONE and change.binding.fingerprint != UNBOUND
+            if bound and ledger.state(change.slot).is_stale(change.binding.fingerprint):
                 differing.append(self.stored.key(at))
         if differing:
             raise stale_error(self.stored.name, differing, len(differing))
@@ -202,16 +207,19 @@ class Drafts:
         for commit in queued:
             commit.result()
 
-    def discard(self, records: Iterable[Sequence[int]]) -> None:
-        """Drop the records at these positions, or the notes of their failure."""
+    def discard(self, records: Iterable[Sequence[int]], *, dropped: bool = False) -> None:
+        """Remove the records at these positions, or the notes of their failure.
+
+        They are missing again or, if `dropped`, not wanted any more.
+        """
         slots: dict[Shard, list[int]] = {}
         for shard, slot in map(self.stored.layout.locate, records):
             slots.setdefault(shard, []).append(slot)
         self.flush()
-        for shard, dropped in slots.items():
+        for shard, chosen in slots.items():
             seen = self.stored.latest(shard)
-            changes = [Change(slot, seen, Status.MISSING, replace=True) for slot in dropped]
-            with self._writing():
+            changes = [Change(slot, seen, Status.MISSING, replace=True, dropped=dropped) for slot in chosen]
+            with self.writing():
                 Rewrite(self._disk, self.stored, shard, changes).commit()
 
     def close(self) -> None:
@@ -222,6 +230,7 @@ class Drafts:
             self._closed = True
         try:
             self.flush()
+            self.stored.renew_bundle(self._disk, self._commit_count)
         except (KeyboardInterrupt, SystemExit):
             self._queue_commits()  # the signal may have come before all were queued
             raise

@@ -113,9 +113,12 @@ class Encoder:
 
 
 def _encode(layout: FieldLayout, piece: Piece, part: Array) -> bytes | memoryview:
-    if part.size != piece.items:  # the data is not one run at the tile's start
+    if not (whole := part.size == piece.items):  # the data is not one run at the tile's start
         tile = np.full(layout.tile, fill_value(layout.dtype))
         tile[piece.source] = part
         part = tile
     items, count = part.ravel()[: piece.items], layout.tile_bytes // part.itemsize
-    return codec.encode(items, count) if layout.compress else as_bytes(codec.pad(items, count)).data
+    if not layout.compress:
+        return as_bytes(codec.pad(items, count)).data
+    # Padding between the rows of a cell has to be compressed with them.
+    return codec.encode(items, count, stored=True) if layout.stored and whole else codec.encode(items, count)

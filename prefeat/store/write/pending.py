@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
 from prefeat.common.arguments import check_part
-from prefeat.common.arrays import Array, ceil_div
+from prefeat.common.arrays import Array, ceil_div, strides
 from prefeat.common.errors import StaleError
 from prefeat.common.fingerprints import FINGERPRINT_BYTES
 from prefeat.common.progress import progress_bar
@@ -43,7 +43,7 @@ def in_part(count: int, records_per_shard: int, part: tuple[int, int] | None) ->
 def find_stale(
     stored: StoredStage,
     positions: Array,
-    input_of: Callable[[int], bytes | None],
+    inputs_of: Callable[[Array], Iterable[bytes | None]],
     *,
     allowed: bool,
     threads: int = 1,
@@ -51,19 +51,22 @@ def find_stale(
 ) -> Array:
     """Which rows of [record, per dimension] positions are done, but were made from another input.
 
-    `input_of(row)` gives the fingerprint of the input as it is now, or None if there is none to compare.
+    `inputs_of(rows)` gives the fingerprint of each input as it is now, or None if there is none to compare.
     Raises if any are stale, unless that is `allowed`.
     """
-    index = np.ravel_multi_index(tuple(positions.T), stored.shape) if stored.shape else [0] * len(positions)
-    done = np.flatnonzero(stored.status().reshape(-1)[index] == Status.DONE)
+    status = stored.status()
+    index = positions @ np.array(strides(status.shape), np.int64)
+    done = np.flatnonzero(status.reshape(-1)[index] == Status.DONE)
     if not len(done):
         return done
-    earlier = stored.fingerprints().reshape(-1, FINGERPRINT_BYTES)[index]
+    earlier = stored.fingerprints().reshape(-1, FINGERPRINT_BYTES)
 
     def differing(rows: Array) -> list[int]:
-        return [row for row in rows.tolist() if input_of(row) not in (None, earlier[row].tobytes())]
+        before = earlier[index[rows]].view(f"V{FINGERPRINT_BYTES}").reshape(-1).tolist()
+        compared = zip(rows.tolist(), inputs_of(rows), before, strict=True)
+        return [row for row, now, was in compared if now not in (None, was)]
 
-    runs = np.array_split(done, ceil_div(len(done), _HASHED_ROWS))
+    runs = np.array_split(done, ceil_div(len(done), _HASHED_ROWS if threads > 1 else 16 * _HASHED_ROWS))
     found = map_in_threads("hash", differing, runs, threads) if threads > 1 else map(differing, runs)
     stale: list[int] = []
     with progress_bar("checking inputs", len(done), "record", shown=progress) as bar:
@@ -75,8 +78,9 @@ def find_stale(
     return np.array(stale, np.int64)
 
 
-def stale_error(stage: str, keys: Sequence[Key], total: int) -> StaleError:
+def stale_error(stage: str, keys: Sequence[Key], total: int, what: str = "record") -> StaleError:
     return StaleError(
-        f"{total:,} record(s) of stage {stage!r} were built from other inputs:{describe_some(keys, total)}\n"
-        "Replace them with --refresh (refresh=True in Python), or restore those inputs"
+        f"{total:,} {what}(s) of stage {stage!r} were built from other inputs:{describe_some(keys, total)}\n"
+        "Those have changed, or are now read differently. "
+        "Replace the records with --refresh (refresh=True in Python), or restore the inputs"
     )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from math import prod
 from types import TracebackType
@@ -16,13 +16,18 @@ from prefeat.common.arrays import Array, Shape, from_torch, is_float
 from prefeat.common.errors import LabelError, RefusedError, UsageError
 from prefeat.store.commits.catalog import Catalog
 from prefeat.store.format.layout import FieldLayout
+from prefeat.store.schema.dtypes import ENCODED
 from prefeat.store.schema.labels import Key, describe
 from prefeat.store.schema.stage import Stage, plain_json
 from prefeat.store.schema.status import MAX_REASON_CHARACTERS, Status
 from prefeat.store.write import device
+from prefeat.store.write.device import Coming
 from prefeat.store.write.drafts import Draft, Drafts
 from prefeat.store.write.encoder import CellTiles
 from prefeat.store.write.rewrite import Change
+
+_Lengths = dict[tuple[str, int], tuple[int, str]]
+"""By a ragged axis and the place of a length in the record: the length, and the field that set it."""
 
 
 class _GpuCell(NamedTuple):
@@ -50,9 +55,10 @@ class Record:
         self._positions, self._change = positions, change
         self._layout = layout = drafts.stored.layout
         self._cells: dict[str, set[int]] = {name: set() for name in layout.fields}
-        self._lengths: dict[tuple[str, int], tuple[int, str]] = {}
+        self._lengths: _Lengths = {}
         self._copies: list[_GpuCell] = []
         self._open = True
+        self._check_input: Callable[[], None] | None = None
 
     @property
     def key(self) -> Key:
@@ -79,11 +85,12 @@ class Record:
             labels: One of each of the field's dimensions that the record's key lacks.
         """
         layout, positions, cell = self._find(field, labels)
-        file, on_gpu = self._draft.spool.files[field], device.is_on_gpu(value)
+        file = self._draft.spool.files[field]
         try:
-            array = value if on_gpu else _as_array(value, layout)
-            lengths = self._check_shape(layout, positions, tuple(array.shape))
-            if on_gpu:
+            array = _sent(value, layout)
+            array = array if isinstance(array, Coming) else _as_array(array, layout)
+            lengths = self._check_shape(layout, positions, array.shape)
+            if isinstance(array, Coming):
                 tiles = self._drafts.store_from_gpu(layout, array, file)
                 self._copies.append(_GpuCell(layout, positions, cell, tiles))
             else:
@@ -93,9 +100,22 @@ class Record:
             if isinstance(error, RefusedError):
                 raise self._refusal(layout, positions, str(error)) from None
             raise
+        self._count(layout, cell, array.shape, lengths)
+
+    def _put_tiles(
+        self, field: str, labels: Mapping[str, Any], shape: Shape, tiles: Iterable[tuple[int, memoryview]]
+    ) -> None:
+        """`put`, for a cell that is encoded already."""
+        layout, positions, cell = self._find(field, labels)
+        lengths, file = self._check_shape(layout, positions, shape), self._draft.spool.files[field]
+        with self._drafts.writing():
+            self._keep(layout, cell, [(number, file.append(content)) for number, content in tiles])
+        self._count(layout, cell, shape, lengths)
+
+    def _count(self, layout: FieldLayout, cell: int, shape: Shape, lengths: _Lengths) -> None:
         self._lengths.update(lengths)
-        self._cells[field].add(cell)
-        self._change.raw_bytes += prod(array.shape) * layout.dtype.itemsize
+        self._cells[layout.name].add(cell)
+        self._change.raw_bytes += prod(shape) * layout.dtype.itemsize
 
     def skip(self, field: str, /, **labels: Any) -> None:
         """Mark a cell, named as for `put`, as absent on purpose. Reading it raises."""
@@ -132,9 +152,7 @@ class Record:
         except LabelError as error:
             raise LabelError(f"field {layout.name!r} at {describe(self.key)}: {error}") from None
 
-    def _check_shape(
-        self, layout: FieldLayout, positions: Sequence[int], shape: Shape
-    ) -> dict[tuple[str, int], tuple[int, str]]:
+    def _check_shape(self, layout: FieldLayout, positions: Sequence[int], shape: Shape) -> _Lengths:
         """The ragged lengths that this cell sets."""
         fitted = list(layout.sizes)
         if len(shape) == len(fitted):
@@ -178,13 +196,15 @@ class Record:
         """Hand the record to the writer, or refuse it if a cell is missing. `with` does this for you."""
         if self._open:
             self._complete()
+            if self._check_input:
+                self._check_input()
             self._end(self._change)
 
     def fail(self, reason: str) -> None:
         """Store why this record could not be made, and none of its cells."""
         change = self._change
         reason = reason[:MAX_REASON_CHARACTERS].encode(errors="backslashreplace").decode()
-        self._end(Change(change.slot, change.seen, Status.FAILED, change.replace, change.fingerprint, reason))
+        self._end(Change(change.slot, change.seen, Status.FAILED, change.replace, change.binding, reason))
 
     def abandon(self) -> None:
         """Store nothing."""
@@ -208,6 +228,47 @@ class Record:
             self.abandon()
 
 
+def _sent(value: Any, layout: FieldLayout) -> Any:
+    """A tensor on a GPU starts for the host. Text, JSON and bytes are made here from whatever is given."""
+    is_tensor = layout.field.dtype not in ENCODED and device.is_on_gpu(value)
+    return device.send_to_host(value, layout.field) if is_tensor else value
+
+
+def put_batch(
+    records: Sequence[Record], field: str, values: Any, /, lengths: Sequence[int] | None = None, **labels: Any
+) -> None:
+    """Put `values[i]` into `records[i]`. On a GPU, the batch is rounded, checked and copied as one.
+
+    `values` has an axis for each of the field's other dimensions that `labels` leaves out, then the tensor
+    axes. `lengths` cuts the field's first ragged axis, where the batch is padded.
+    """
+    if not records:
+        return
+    layout, catalog = records[0]._layout.fields.get(field), records[0]._catalog
+    if layout is None:
+        raise LabelError(f"stage {records[0].stage.name!r} has no field {field!r}")
+    spanned = [catalog.dimensions[dim] for dim in layout.inner if dim not in labels]
+    leading = (len(records), *map(len, spanned))
+    batch = _sent(values, layout)
+    batch = from_torch(batch) if hasattr(batch, "detach") else batch
+    found = tuple(batch.shape[: len(leading)]) if hasattr(batch, "shape") else (len(batch), *leading[1:])
+    if found != leading:
+        raise RefusedError(f"a batch of field {field!r} must begin with the shape {leading}, not {found}")
+    for row, record in enumerate(records):
+        cut = () if lengths is None else (*[slice(None)] * layout.field.ragged_places[0], slice(lengths[row]))
+        for inner in np.ndindex(leading[1:]):
+            named = {dim.name: dim.labels[at] for dim, at in zip(spanned, inner, strict=True)}
+            index = (*inner, *cut)
+            cell = (
+                batch.part((row, *index))
+                if isinstance(batch, Coming)
+                else batch[row][index]
+                if index
+                else batch[row]
+            )
+            record.put(field, cell, **labels, **named)
+
+
 def _as_array(value: Any, layout: FieldLayout) -> Array:
     kind = layout.field.dtype
     try:
@@ -217,8 +278,10 @@ def _as_array(value: Any, layout: FieldLayout) -> Array:
             value = str.encode(value)
         elif kind == "bytes":
             value = memoryview(value).tobytes()
-        if isinstance(value, bytes):
-            return np.frombuffer(value, np.uint8)
+        if isinstance(value, bytes | bytearray) or (isinstance(value, memoryview) and value.format == "B"):
+            if layout.dtype != np.uint8:
+                raise TypeError("bytes are not numbers; give an array, as from np.frombuffer")
+            return np.asarray(memoryview(value))
         array = from_torch(value) if hasattr(value, "detach") else np.asarray(value)
     except (TypeError, ValueError) as error:
         raise RefusedError(f"a {type(value).__name__} cannot be stored as {kind} ({error})") from None

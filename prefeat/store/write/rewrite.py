@@ -7,11 +7,8 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import NoReturn
 
-import numpy as np
-
 from prefeat.common.arrays import Array
 from prefeat.common.errors import StorageError
-from prefeat.common.fingerprints import UNBOUND
 from prefeat.store.commits.consistency import consistently
 from prefeat.store.commits.ledger import Ledger
 from prefeat.store.commits.log import Staging
@@ -20,9 +17,9 @@ from prefeat.store.commits.stage import BAD_TILE, NOT_COMMITTED, StoredStage
 from prefeat.store.format.layout import FieldLayout, Shard
 from prefeat.store.format.shards import StagedFile
 from prefeat.store.schema.labels import describe
-from prefeat.store.schema.status import RecordState, Status
+from prefeat.store.schema.status import Binding, RecordState, Status
 from prefeat.store.storage.disk import Disk
-from prefeat.store.storage.file import CRC, BadSpan, File, Span, read_spans
+from prefeat.store.storage.file import BadSpan, File, Span, span_contents
 
 Tiles = list[tuple[int, Span]]
 
@@ -35,8 +32,10 @@ class Change:
     seen: Ledger
     status: Status
     replace: bool = False
-    fingerprint: bytes = UNBOUND
+    binding: Binding = field(default_factory=Binding)
     reason: str = ""
+    dropped: bool = False
+    """Whether a record that becomes missing is not wanted any more."""
     raw_bytes: int = 0
     tiles: dict[str, list[tuple[int, Span | Future[Span]]]] = field(default_factory=dict)
     lengths: dict[str, Array] = field(default_factory=dict)
@@ -59,14 +58,17 @@ class Change:
             return False
         if self.status == Status.FAILED and slot in ledger.failures:  # the first new reason stands
             untouched = ledger.state(slot) == self.seen.state(slot)
-            says_more = ledger.state(slot) != RecordState(self.status, self.fingerprint, self.reason)
+            says_more = ledger.state(slot) != RecordState(self.status, self.binding.fingerprint, self.reason)
             return untouched and says_more
-        return self.status != Status.MISSING or bool(ledger.status[slot])
+        return self.status != Status.MISSING or bool(
+            ledger.status[slot] or ledger.dropped[slot] != self.dropped
+        )
 
     def apply(self, ledger: Ledger, generation: int) -> None:
         slot = self.slot
         ledger.status[slot], ledger.raw_bytes[slot] = self.status, self.raw_bytes
-        ledger.inputs[slot] = np.frombuffer(self.fingerprint, np.uint8)
+        ledger.dropped[slot] = self.dropped
+        ledger.bind(slot, self.binding)
         if self.status == Status.DONE:
             ledger.versions[slot] = generation
         elif self.status == Status.FAILED:
@@ -92,7 +94,7 @@ class Spool:
 
     def drop(self) -> None:
         for file in self.files.values():
-            file.dropped = True
+            file.drop()
         self.staging.drop()
 
     def can_become(self, generation: int, changes: Sequence[Change]) -> bool:
@@ -109,10 +111,8 @@ def _copy_tiles(
     """Each tile's number and new place. `lost` is told the number of one that fails its checksum."""
     numbers = {span: number for number, span in tiles}
     try:
-        for run, content in read_spans(source, numbers):
-            for span in run:
-                tile = content[span.offset - run[0].offset :][: span.size - CRC.size]
-                yield numbers[span], target.append(tile, span.crc)
+        for span, content in span_contents(source, numbers):
+            yield numbers[span], target.append(content, span.crc)
     except BadSpan as bad:
         lost(numbers[bad.span])
 
@@ -196,7 +196,7 @@ class Rewrite:
             change.apply(ledger, staging.generation)
         for path, content in ledger_files(ledger).items():
             self._disk.create(staging.add(path), content)
-        staging.offer(ledger.to_json())
+        staging.offer(ledger.to_json(), check=self._stage.check_present)
 
     def _lost_own(self, number: int) -> NoReturn:
         raise StorageError(f"a tile that was just staged in {self._disk.location} did not read back")

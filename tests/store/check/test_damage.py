@@ -13,7 +13,7 @@ import prefeat as pf
 RUNS = {"c0": 1, "c1": 2, "c2": 2, "c3": 1, "c4": 1}
 KINDS = {
     "data": ["x/c.0.0.0", "y/c.0.0", "y/c.1.0"],
-    "commit": ["commits/s/0.1", "commits/s/0.2", "commits/s/0.3", "commits/s/1.1"],
+    "commit": ["commits/s/0.2", "commits/s/0.3", "commits/s/1.1"],
     "schema": ["commits/_schema/0.1", "commits/_schema/0.2", "commits/_schema/copy", "commits/_lists/*"],
     "metadata": [
         "zarr.json",
@@ -107,7 +107,7 @@ def test_the_damage_matrix(sources, scratch, kind, harm):
         lost = unreadable_cases(path)
         if kind in ("schema", "metadata") and harm != "swapped":
             assert not lost
-        superseded = str(name) in ("commits/s/0.1", "commits/s/0.2", "commits/_schema/0.1")
+        superseded = str(name) in ("commits/s/0.2", "commits/_schema/0.1")
         assert runs.damage(path) or (superseded and not lost and harm != "deleted")
         runs.mend(path)
         assert runs.damage(path) == []
@@ -175,10 +175,10 @@ def test_a_store_that_lost_its_schema_is_not_taken_for_a_new_one(tmp_path, lost)
 def test_a_newer_format_is_refused_by_name_and_never_repaired(tmp_path, pattern):
     runs.build(tmp_path)
     for file in tmp_path.glob(pattern):
-        runs.edit_commit(file, lambda body: body.update(format=2))
+        runs.edit_commit(file, lambda body: body.update(format=3))
     before = runs.files(tmp_path)
     for use in (runs.contents, runs.build, runs.mend):
-        with pytest.raises(pf.FormatError, match=r"format version 2.*only format version 1\. Upgrade"):
+        with pytest.raises(pf.FormatError, match=r"format version 3.*format versions 1 to 2\. Upgrade"):
             use(tmp_path)
     assert runs.files(tmp_path) == before
 

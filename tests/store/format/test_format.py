@@ -1,4 +1,4 @@
-"""Format 1 stays readable: by prefeat, and by a reader that follows docs/format.md and shares no code."""
+"""Each format stays readable: by prefeat, and by a reader that follows docs/format.md and shares no code."""
 
 import base64
 import hashlib
@@ -12,6 +12,7 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 import runs
 import zstandard
@@ -36,13 +37,19 @@ def decode_frame(frame):
     blocks = []
     for number, start in enumerate(range(0, tile_bytes, block_bytes)):
         (at,), size = struct.unpack_from("<I", frame, 16 + 4 * number), min(block_bytes, tile_bytes - start)
-        streams, planes = item_bytes if size == block_bytes and size >= 128 * item_bytes else 1, b""
+        split = size == block_bytes and size >= 128 * item_bytes and not flags & 0x10
+        streams, planes = item_bytes if split else 1, b""
         for _ in range(streams):
             (length,) = struct.unpack_from("<I", frame, at)
             stream, at = frame[at + 4 : at + 4 + length], at + 4 + length
             planes += stream if length == size // streams else zstandard.decompress(stream)
-        blocks.append(np.frombuffer(planes, "u1").reshape(item_bytes, -1).T.tobytes())
+        blocks.append(np.frombuffer(planes, "u1").reshape(item_bytes if flags & 1 else 1, -1).T.tobytes())
     return b"".join(blocks)
+
+
+def unpacked(text):
+    content = base64.b64decode(text.removeprefix("zstd:"))
+    return zstandard.decompress(content) if text.startswith("zstd:") else content
 
 
 def row_major(positions, sizes):
@@ -65,7 +72,7 @@ class Reader:
         content = (self.root / found[-1]).read_bytes()
         assert int(content[-9:], 16) == crc32c(content[:-9])
         commit = json.loads(content[:-9])
-        assert (commit["format"], commit["commit"]) == (1, found[-1])
+        assert commit["format"] in (1, 2) and commit["commit"] == found[-1]
         assert commit["store"] == (self.schema or commit)["store"]
         return commit
 
@@ -73,6 +80,17 @@ class Reader:
         content = (self.root / "commits/_lists" / digest).read_bytes()
         assert hashlib.sha256(content).hexdigest() == digest
         return json.loads(content)
+
+    def column(self, stage, name):
+        """Of a table in which no row was replaced."""
+        table, values = self.schema["tables"][stage], []
+        for segment in table.get("segments", [table]):
+            if "columns" in segment:
+                values += self.list(segment["columns"][name])
+            else:
+                file = self.root / f"commits/_tables/{stage}/{segment['file']}.parquet"
+                values += pq.read_table(file)[name].to_pylist()
+        return values
 
     def segment(self, segment):
         if "list" in segment:
@@ -104,18 +122,19 @@ class Reader:
         inner = [d for d in inner if all(d in field["dims"] for field in sharing)]
         sizes = [stage["records_per_shard"], *(len(self.labels[dim]) for dim in inner)]
         number, packed = row_major([slot, *map(at.get, inner)], sizes), commit["lengths"][axis]
-        return struct.unpack_from("<q", base64.b64decode(packed), 8 * number)[0] if packed else 0
+        return struct.unpack_from("<q", unpacked(packed), 8 * number)[0] if packed else 0
 
     def read(self, name, **key):
         """A cell, or the word for why it is absent."""
         entry = next(entry for entry in self.schema["stages"] if name in entry["tiles"])
         stage, at = entry["stage"], {dim: self.labels[dim].index(label) for dim, label in key.items()}
         field, per, records = stage["fields"][name], stage["per"], stage["records_per_shard"]
+        folder = entry.get("folder", stage["name"])
         box = {dim: 1 if dim in per else len(self.labels[dim]) for dim in field["dims"]}
         box |= dict.fromkeys(per[:1], records)
         shard = "-".join(str(at[dim] // box[dim]) for dim in per) or "0"
-        slot, commit = at[per[0]] % records if per else 0, self.commit(stage["name"], shard)
-        status = base64.b64decode(commit["status"])[slot] if commit and commit.get("status") else 0
+        slot, commit = at[per[0]] % records if per else 0, self.commit(folder, shard)
+        status = unpacked(commit["status"])[slot] if commit and commit.get("status") else 0
         if status != 1:
             return f"failed: {commit['failures'][str(slot)]}" if status else "missing"
         cell = row_major([at[dim] % size for dim, size in box.items()], list(box.values()))
@@ -127,14 +146,17 @@ class Reader:
         grid = [max(1, -(-size // step)) for (_, size, _), step in zip(axes, tile, strict=True)]
         coordinates = [at[dim] // size for dim, size in box.items()] + [0] * len(axes)
         path = ".".join([f"{name}/c", *map(str, coordinates)])
-        stored = self.tiles(stage["name"], shard, commit, path, prod(box.values()) * prod(grid))
+        stored = self.tiles(folder, shard, commit, path, prod(box.values()) * prod(grid))
         dtype = {"bfloat16": ml_dtypes.bfloat16, "text": "u1", "json": "u1", "bytes": "u1"}
         out = np.zeros(
             [n * step for n, step in zip(grid, tile, strict=True)], dtype.get(field["dtype"], field["dtype"])
         )
         for place in np.ndindex(*(-(-size // step) for size, step in zip(shape, tile, strict=True))):
             content = stored(cell * prod(grid) + row_major(place, grid))
-            values = np.frombuffer(decode_frame(content) if stage["compress"] else content, out.dtype)
+            values = np.frombuffer(
+                decode_frame(content) if stage["compress"] or name in entry.get("padded", ()) else content,
+                out.dtype,
+            )
             part = tuple(slice(n * step, (n + 1) * step) for n, step in zip(place, tile, strict=True))
             out[part] = values.reshape(tile)
         return out[tuple(map(slice, shape))]
@@ -195,8 +217,8 @@ def test_the_independent_reader_reads_it(path):
         assert same_bits(reader.read(name, **key), expected)
     assert [reader.read(name, **key) for name, key, _ in ABSENT] == [why for *_, why in ABSENT]
     assert reader.labels == LABELS
-    assert reader.list(reader.schema["tables"]["teacher"]["columns"]["prompt"]) == PROMPTS
-    fingerprints = base64.b64decode(reader.commit("teacher", "0")["inputs"])
+    assert reader.column("teacher", "prompt") == PROMPTS
+    fingerprints = unpacked(reader.commit("teacher", "0")["inputs"])
     assert fingerprints[16:] == hashlib.sha256(b'"a dog"').digest()[:16]
 
 

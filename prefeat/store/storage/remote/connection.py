@@ -6,6 +6,7 @@ import base64
 import os
 import random
 import re
+import ssl
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -30,7 +31,9 @@ _QUERY = re.compile(r"[?#].*", re.DOTALL)
 _URL_IN_TEXT = re.compile(r"://[^\s'\"]*")
 _NOT_SECRET = ("endpoint_url", "region_name", "signature_version", "addressing_style", "mode")
 _LASTING = (PermissionError, ValueError, TypeError, LookupError, ImportError, RuntimeError)
-_LASTING_NAMES = re.compile("Credential|Token|Profile|ParamValidation|Certificate|SSL")
+_LASTING_NAMES = re.compile("Profile|ParamValidation")
+_ACCESS_NAMES = re.compile("Credential|Token|Certificate|SSL|MetadataRetrieval")
+_EXPIRED = re.compile("ExpiredToken|TokenRefreshRequired|Credentials were refreshed")
 
 _connecting = threading.Lock()
 
@@ -56,9 +59,19 @@ def http_status(error: BaseException) -> int | None:
     return found or getattr(error, "status", None)
 
 
-def _may_pass(error: Exception) -> bool:
+def _is_about_access(error: Exception) -> bool:
+    """Whether TLS or the credentials failed, and not the request."""
+    if isinstance(error, ssl.SSLError) or _ACCESS_NAMES.search(type(error).__name__):
+        return True
+    return bool(_EXPIRED.search(f"{error} {error.__cause__}"))
+
+
+def _may_pass(error: Exception, *, has_worked: bool) -> bool:
+    """Settings that have worked are right, so then a failed handshake or renewal is a passing fault."""
     if isinstance(error, TimeoutError):
         return True
+    if _is_about_access(error):
+        return has_worked
     if status := http_status(error):
         return status in (408, 429) or (status >= 500 and status != 501)
     lasting = isinstance(error, (FileNotFoundError, *_LASTING))
@@ -73,6 +86,7 @@ class Connection:
         protocol = self.location.partition("://")[0]
         self.is_s3, self.is_http = protocol in ("s3", "s3a"), protocol in ("http", "https")
         self._url, self._options = url, dict(options)
+        self.has_worked = False
         self._made: dict[int, tuple[Any, str]] = {}
         user = found[0][:-1] if (found := _USER.search(url)) else ""
         query = found[0][1:] if (found := _QUERY.search(_USER.sub("", url))) else ""
@@ -110,22 +124,25 @@ class Connection:
 
     def _system(self) -> tuple[Any, str]:
         # A forked child keeps its parent's, unused: closing it would close the parent's connections.
-        if (pid := os.getpid()) not in self._made:
+        if (made := self._made.get(pid := os.getpid())) is None:
             with _connecting:
-                if pid not in self._made:
-                    self._made[pid] = self._connect()
-        return self._made[pid]
+                made = self._made[pid] = self._made.get(pid) or self._connect()
+        return made
 
     def call(self, verb: str, path: str, request: Callable[[Any, str], T]) -> T:
         """`request(file system, full path)`, repeated after faults that may pass."""
         for tries in range(1, TRIES + 1):
             try:
                 system, root = self._system()
-                return request(system, f"{root}/{path}" if path else root)
+                result = request(system, f"{root}/{path}" if path else root)
+                self.has_worked = True
+                return result
             except PrefeatError:
                 raise
             except Exception as error:
-                problem, again = self._explain(error), _may_pass(error)
+                problem, again = self._explain(error), _may_pass(error, has_worked=self.has_worked)
+                if again and _is_about_access(error):  # a new file system looks for credentials anew
+                    self._made.pop(os.getpid(), None)
             if not again or tries == TRIES:
                 break
             time.sleep(FIRST_WAIT_S * 2 ** (tries - 1) * random.SystemRandom().uniform(0.5, 1))
