@@ -314,6 +314,56 @@ def test_a_lora_adapter_for_images(dino, pictures, tmp_path):
     check(store, "last_hidden_state", "0.png", model(pixels).last_hidden_state[0])
 
 
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("timm/resnet18.a1_in1k", {"modules": "layer3"}),
+        ("test_vit", {"blocks": [1]}),
+        ("test_convnext", {"blocks": [1]}),
+        ("swin_tiny_patch4_window7_224", {"blocks": [1]}),
+    ],
+)
+def test_a_timm_model_equals_timm(pictures, tmp_path, name, options):
+    timm = pytest.importorskip("timm")
+    if "/" in name:
+        model = timm.create_model(f"hf-hub:{name}", pretrained=True).eval()
+    else:
+        model, name = timm.create_model(name).eval(), tmp_path / "model"
+        timm.models.save_for_hf(model, name, safe_serialization=True)
+    pixels = timm.data.create_transform(**timm.data.resolve_model_data_config(model))(
+        Image.open(pictures["0.png"])
+    )[None]
+
+    def as_tokens(found):
+        if found.ndim == 4:
+            return (
+                found[0].flatten(0, 1)
+                if getattr(model, "output_fmt", "") == "NHWC"
+                else found[0].flatten(1).T
+            )
+        return found[0]
+
+    store = built(
+        ImageTeacher, name, tmp_path / "bare", pictures, outputs=["last_hidden_state", "pooler_output"]
+    )
+    check(store, "last_hidden_state", "0.png", as_tokens(model.forward_features(pixels)))
+    check(
+        store,
+        "pooler_output",
+        "0.png",
+        model.forward_head(model.forward_features(pixels), pre_logits=True)[0],
+    )
+    store = built(ImageTeacher, name, tmp_path / "whole", pictures, outputs="logits", **options)
+    check(store, "logits", "0.png", model(pixels)[0])
+    if "modules" in options:
+        check(store, "layer3", "0.png", as_tokens(output_of(model.layer3, lambda: model(pixels))))
+    else:
+        blocks = next(
+            getattr(model, stack) for stack in ("blocks", "stages", "layers") if hasattr(model, stack)
+        )
+        check(store, "hidden", "0.png", as_tokens(output_of(blocks[1], lambda: model(pixels))), block=1)
+
+
 def test_the_default_precision_is_the_checkpoints_own(llama, tmp_path):
     AutoModel.from_pretrained(llama, dtype=torch.bfloat16).save_pretrained(save_tokenizer(tmp_path / "half"))
     folder, config = tmp_path / "half", tmp_path / "half" / "config.json"

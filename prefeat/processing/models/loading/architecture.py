@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from importlib import import_module
 from typing import Any, NamedTuple
 
 import torch
@@ -27,6 +28,8 @@ def read_config(checkpoint: Checkpoint) -> Any:
             f"{transformers.__version__} does not know. Code that comes with a model is never run: "
             "upgrade transformers, or write a teacher of your own."
         )
+    if model_type == TIMM:
+        import_module("timm")  # transformers would blame the config for its absence.
     config = transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
     # A config may name kernels to download and run.
     config._attn_implementation = config._experts_implementation = None  # noqa: SLF001

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prefeat.common.errors import InputError, UsageError
-from prefeat.processing.models.loading.checkpoint import Checkpoint
+from prefeat.processing.models.loading.checkpoint import TIMM, Checkpoint
 from prefeat.processing.models.survey import remembered
 
 if TYPE_CHECKING:
@@ -34,6 +34,8 @@ class Preprocessing:
 
     @cached_property
     def _processor(self) -> Any:
+        if self._model_type == TIMM:
+            return _timm_processor(self._settings)
         from prefeat.processing.models.preparing.processors import make_processor
 
         return make_processor(self._settings, self._model_type)
@@ -55,6 +57,8 @@ class Preprocessing:
 
 
 def _read_settings(checkpoint: Checkpoint, *, video: bool) -> dict[str, Any]:
+    if checkpoint.config["model_type"] == TIMM:
+        return dict(checkpoint.config["pretrained_cfg"])
     places = [("video_processor", "video_preprocessor_config.json")] if video else []
     for key, name in [*places, ("image_processor", "preprocessor_config.json")]:
         if found := checkpoint.settings("processor_config.json").get(key) or checkpoint.settings(name):
@@ -66,6 +70,14 @@ def _read_settings(checkpoint: Checkpoint, *, video: bool) -> dict[str, Any]:
 
 
 def _describe(checkpoint: Checkpoint, settings: dict[str, Any]) -> dict[str, Any]:
+    if checkpoint.config["model_type"] == TIMM:
+        return dict(_timm_processor(settings).describe())
     from prefeat.processing.models.preparing.processors import describe
 
     return describe(checkpoint, settings)
+
+
+def _timm_processor(settings: dict[str, Any]) -> Any:
+    from prefeat.processing.models.preparing.timm import TimmProcessor
+
+    return TimmProcessor(settings)
