@@ -15,6 +15,7 @@ from prefeat.processing.models.loading.checkpoint import Checkpoint
 from prefeat.processing.models.survey import outline, survey
 from prefeat.processing.models.taps import BLOCK_FIELD, POOLS, Taps, check_blocks, check_names
 from prefeat.processing.teacher import Teacher
+from prefeat.store import put_batch
 from prefeat.store.schema import Field, Ragged, Stage, check_name, check_same_stage
 
 if TYPE_CHECKING:
@@ -197,6 +198,7 @@ class TappedTeacher(NamedTeacher):
             if block not in field.dims:
                 put_batch(records, name, values, lengths=cut)
                 continue
+            # One by one, since the store's dimension may have more labels, or another order.
             for place, label in enumerate(self.blocks):
                 put_batch(records, name, values[:, place], lengths=cut, **{block: label})
 
@@ -251,13 +253,6 @@ class ModelTeacher(TappedTeacher):
             device=device,
             unused=self._unused,
         )
-
-
-def put_batch(
-    records: Sequence[Record], name: str, values: Tensor, lengths: Sequence[int] | None, **labels: int
-) -> None:
-    for at, (record, value) in enumerate(zip(records, values, strict=True)):
-        record.put(name, value if lengths is None else value[..., : lengths[at], :], **labels)
 
 
 def split_by(keys: Iterable[Hashable]) -> list[list[int]]:

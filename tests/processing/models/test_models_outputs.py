@@ -112,11 +112,20 @@ def test_blocks_modules_and_outputs_come_from_one_pass(llama, tmp_path):
 def test_a_module_that_folds_tokens_into_the_batch(tmp_path):
     opt = save_language_model(tmp_path / "opt", model_type="opt", ffn_dim=24, word_embed_proj_dim=16)
     store, model = (
-        built(TextTeacher, opt, tmp_path, TEXTS, modules="decoder.layers.1.fc1"),
+        built(
+            TextTeacher,
+            opt,
+            tmp_path,
+            TEXTS,
+            modules="decoder.layers.1.fc1",
+            outputs="last_hidden_state",
+            top_k=2,
+        ),
         AutoModel.from_pretrained(opt),
     )
     direct = output_of(model.decoder.layers[1].fc1, lambda: model(ids_of(opt, "Hi")))
     check(store, "decoder.layers.1.fc1", "short", direct.reshape(3, 24))
+    check(store, "last_hidden_state", "short", model(ids_of(opt, "Hi")).last_hidden_state[0])
 
 
 @pytest.mark.parametrize(

@@ -80,8 +80,10 @@ def pretrained(
     checkpoint.verify()
     with loading(checkpoint):
         chosen, config = _class_and_config(checkpoint, taps)
+        left_out: dict[str, nn.Module] = {}
         # An adapter is matched against the whole model.
-        model, report = (chosen if checkpoint.adapter else _without(chosen, unused)).from_pretrained(
+        lean = chosen if checkpoint.adapter else _without(chosen, unused, left_out)
+        model, report = lean.from_pretrained(
             checkpoint.folder,
             config=config,
             dtype=getattr(torch, precision),
@@ -97,19 +99,22 @@ def pretrained(
         }
         for weight in missing.values():
             weight.data.fill_(torch.nan)
+        for name, layer in left_out.items():  # Still on the meta device. Some models look at every layer.
+            model.set_submodule(name, layer)
         if checkpoint.adapter:
             _add_adapter(model, checkpoint.adapter, whole=taps.need_head or taps.next_tokens)
     checkpoint.verify()
     return Loaded(model.eval().requires_grad_(False), missing)
 
 
-def _without(whole: Any, layers: Sequence[str]) -> Any:
-    """A model class that lacks these layers from the start, so that they take no memory on any device."""
+def _without(whole: Any, layers: Sequence[str], left_out: dict[str, nn.Module]) -> Any:
+    """A model class that moves these layers to `left_out` before loading, so that they take no memory."""
 
     def make(self: Any, *args: Any, **kwargs: Any) -> None:
         whole.__init__(self, *args, **kwargs)
         for name in layers:
-            self.set_submodule(name, nn.Module())  # It has no forward, so a call raises.
+            left_out[name] = self.get_submodule(name)
+            self.set_submodule(name, nn.Module())
 
     # transformers looks a model's weight names and abilities up by these two names.
     return type(whole.__name__, (whole,), {"__init__": make, "__module__": whole.__module__})
@@ -134,7 +139,10 @@ def find_tower(model: Any, modality: str) -> Any:
         return getattr(model, f"{modality}_model")
     if model.config.is_encoder_decoder and modality == "text":
         return model.get_encoder()
-    return model.base_model if isinstance(model.base_model, transformers.PreTrainedModel) else model
+    if model.base_model is model or not isinstance(model.base_model, transformers.PreTrainedModel):
+        return model
+    # The head of OPT calls the decoder inside its bare model, and never that model itself.
+    return getattr(model.base_model, "decoder", model.base_model)
 
 
 def is_dual(model: Any) -> bool:

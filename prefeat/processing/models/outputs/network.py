@@ -72,7 +72,7 @@ class Network:
 
     def __init__(self, parts: Parts, taps: Taps, dtype: torch.dtype) -> None:
         self.parts, self.taps, self.dtype = parts, taps, dtype
-        self.device = next((weight.device for weight in parts.model.parameters()), torch.device("cpu"))
+        self.device = next((weight.device for weight in parts.tower.parameters()), torch.device("cpu"))
         """Where inputs go, and results arrive. The first, if the model is spread over several."""
         self.lock = threading.RLock()  # Hooks belong to the model, so two passes would see each other's.
         self._stops = not taps.next_tokens

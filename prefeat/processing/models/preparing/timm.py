@@ -26,10 +26,15 @@ class TimmProcessor:
         resize = int(min(crop) / self._settings["crop_pct"]) if by_short_side else None
         return {"resize": resize, "crop": crop, "timm": self._settings}
 
-    def __call__(self, pictures: Sequence[NDArray[Any]], **_: Any) -> BatchFeature:
-        whole = (
-            picture if picture.dtype == np.uint8 else picture.round().astype(np.uint8) for picture in pictures
-        )
-        return BatchFeature(
-            {"pixel_values": [self._transform(Image.fromarray(picture)) for picture in whole]}
-        )
+    def __call__(self, pictures: Sequence[NDArray[Any]], *, do_resize: bool = True, **_: Any) -> BatchFeature:
+        """Without `do_resize` a picture keeps its size, and is only normalised."""
+        steps = self._transform.transforms
+        pixels = []
+        for picture in pictures:
+            value = Image.fromarray(
+                picture if picture.dtype == np.uint8 else picture.round().astype(np.uint8)
+            )
+            for step in steps if do_resize else steps[-2:]:
+                value = step(value)
+            pixels.append(value)
+        return BatchFeature({"pixel_values": pixels})
