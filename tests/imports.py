@@ -3,8 +3,11 @@
 import json
 
 import torch
-from layouts import HIDDEN, LATENT, rand, save, write_lines
+from layouts import HIDDEN, LATENT, assert_same, predictor_sample, rand, save, write_lines
+from safetensors.torch import load, load_file
 
+import prefeat as pf
+from prefeat.adapters import workloads
 from prefeat.cli import main
 
 BLOCKS, FRAMES, FRAME_TOKENS = (3, 17), (0, 2, 3), 5
@@ -42,13 +45,13 @@ def chunk_name(case, action, chunk):
     return f"case_{case:04}/action_{action:02}/chunk_{chunk:02}.safetensors"
 
 
-def write_rollouts(root, cases=2, actions=2):
+def write_rollouts(root, cases=2, actions=2, chunks=lambda case, action: range(len(FRAMES))):
     torch.manual_seed(1)
     for case in range(cases):
         text = {f"block_{block:02}_{part}_txt": rand(1, 2, 6, 4) for block in BLOCKS for part in "kv"}
         text["text_valid_mask"] = torch.arange(6)[None] < 3 + case
         save(root / f"cases/case_{case:04}.safetensors", text)
-        keys = [(case, action, chunk) for action in range(actions) for chunk in range(len(FRAMES))]
+        keys = [(case, action, chunk) for action in range(actions) for chunk in chunks(case, action)]
         write_lines(root / f"manifests/worker_{case:02}.jsonl", [write_chunk(root, *key) for key in keys])
     (root / "videos").mkdir()
     (root / "videos/case_0000_action_01.mp4").write_bytes(bytes(range(256)))
@@ -111,3 +114,30 @@ def write_decisions(root, count=6):
         save(root / path, {"feats": rand(prompt + 2, 8, dtype=torch.float16)})
     write_lines(root / "manifest.jsonl", rows)
     return root
+
+
+def edit_file(path, **changes):
+    """Set tensors of a file, or with None remove them."""
+    save(path, {name: x for name, x in (load(path.read_bytes()) | changes).items() if x is not None})
+
+
+def done(target, stage=None):
+    return [tuple(key.values()) for key in pf.open(target).done(stage)]
+
+
+def rollout_reference(root, case, action, chunk, block):
+    name = chunk_name(case, action, chunk)
+    text, steps = load_file(root / f"cases/case_{case:04}.safetensors"), load_file(root / "steps" / name)
+    context = load_file(root / f"context_prefeature/block_{block:02}" / name)
+    found = {key.replace("_prefeature", ""): tensor[0] for key, tensor in context.items()}
+    found |= {x: torch.cat([steps[f"step_{step}_{x}"] for step in range(2)]) for x in ("latent", "timestep")}
+    found |= {x: text[f"block_{block:02}_{x}"][0] for x in ("k_txt", "v_txt")}
+    found |= {"text_valid_mask": text["text_valid_mask"][0], "metadata": {"pose": f"w-{action}, é"}}
+    return found | {"case": case, "action": action, "chunk": chunk, "block": block}
+
+
+def assert_predictor(root, target, prompts):
+    data = workloads.PredictorSamples(pf.open(target), prompts=prompts)
+    assert len(data) == 6 * len(prompts) and done(target) == [(prompt,) for prompt in prompts]
+    for at in range(len(data)):
+        assert_same(data[at], predictor_sample(root, *data.key(at)))

@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--labels", metavar="DATASET", help="the HDF5 dataset that names the cases")
     for flag, purpose in {
         "--drop-batch-axis": "drop the tensors' leading axis of size 1",
-        "--allow-missing": "import records that lack cells, and mark those as skipped",
+        "--allow-missing": "import records that lack cells, or rollouts that end early",
         "--allow-nonfinite": "allow NaN and Inf",
         "--refresh": "replace records whose source has changed since an earlier import",
     }.items():

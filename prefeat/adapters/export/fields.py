@@ -26,6 +26,7 @@ from prefeat.store import (
     StoredField,
     StoredStage,
     consistently,
+    find_joins,
     find_labels,
     refuse_inside,
     stack_views,
@@ -179,6 +180,8 @@ def export(
     owners = dict.fromkeys(field.stage.name for field in wanted)
     stages = {name: _Records(stored_stage(store, name), chosen) for name in owners}
     _check_built(store, list(stages.values()), chosen, select or {})
+    for join in find_joins(records.stored for records in stages.values()):
+        join.check(dict(zip(join.dims, stages[join.stages[0].name].positions.T, strict=True)))
     columns = [_Column(field, stages[field.stage.name], chosen) for field in wanted]
     small = {INPUTS.format(name): records.inputs() for name, records in stages.items()}
     small |= {name: array for column in columns for name, array in column.small_arrays().items()}

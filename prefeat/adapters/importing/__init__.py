@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import gc
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from prefeat.adapters.export.containers import HDF5_SUFFIXES
 from prefeat.adapters.export.fields import ABOUT
+from prefeat.adapters.importing.collect import MAX_RECORD_CELLS
 from prefeat.adapters.importing.exports import Arrays, plan_export
 from prefeat.adapters.importing.folder import Folder
 from prefeat.adapters.importing.general import plan_patterns
@@ -18,8 +21,9 @@ from prefeat.adapters.importing.plan import ImportPlan, ImportReport, Options
 from prefeat.adapters.importing.rollouts import plan_rollouts
 from prefeat.adapters.importing.sources import SourceFile, list_tensors
 from prefeat.adapters.importing.write import write_plan
+from prefeat.common.arguments import check_count
 from prefeat.common.errors import InputError, UsageError
-from prefeat.store import local_folder
+from prefeat.store import find_store, labels_of, local_folder
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -27,7 +31,7 @@ if TYPE_CHECKING:
 __all__ = ["LAYOUTS", "ImportReport", "import_files"]
 
 LAYOUTS: Mapping[str, tuple[Callable[[Folder, Options], ImportPlan], Sequence[str]]] = {
-    "rollouts": (plan_rollouts, ["tensors", "counts"]),
+    "rollouts": (plan_rollouts, ["tensors", "counts", "allow_missing"]),
     "trajectories": (plan_trajectories, ["cases", "counts"]),
     "decisions": (plan_decisions, []),
     "predictor": (plan_predictor, ["counts"]),
@@ -72,7 +76,7 @@ def import_files(
         cases: The case list of trajectories, if it lies elsewhere.
         labels: The HDF5 dataset that names the cases.
         drop_batch_axis: Drop the tensors' leading axis of size 1.
-        allow_missing: Import records that lack cells, and mark those as skipped.
+        allow_missing: Import records that lack cells, or rollouts that end early, and skip those cells.
         allow_nonfinite: Allow NaN and Inf.
         refresh: Replace records whose source has changed since an earlier import, and do not report them.
         client: A Dask client or a scheduler's address. Without one, threads are used.
@@ -83,11 +87,14 @@ def import_files(
         assert report.ok, str(report)
     """
     paths, names, dims = ([x] if isinstance(x, str) else list(x) for x in (pattern, tensors, per))
+    counts = {
+        x: check_count(n, f"the count of {x!r}", high=MAX_RECORD_CELLS) for x, n in (counts or {}).items()
+    }
     options = Options(
         paths,
         names,
         dims,
-        counts or {},
+        counts,
         stage,
         cases,
         labels,
@@ -98,12 +105,31 @@ def import_files(
     root, report = Path(source).expanduser().absolute(), ImportReport()
     if Path(local_folder(store) or store).expanduser().resolve().is_relative_to(root.resolve()):
         raise UsageError(f"the store {store} would lie in the source, which an import never changes")
-    plan = (_plan_folder if root.is_dir() else _plan_file)(root, layout, options, report)
-    if plan.stages:
+    earlier = find_store(store)
+    with _without_gc():
+        if root.is_dir():
+            plan = _plan_folder(Folder(root, report, labels_of(earlier) if earlier else {}), layout, options)
+        else:
+            plan = _plan_file(root, layout, options, report)
+    if earlier or any(not record.problem for _, records in plan.stages for record in records):
         write_plan(plan, store, report, refresh=refresh, client=client, progress=progress)
     else:
+        report.problems += [record.left_out(x) for x, records in plan.stages for record in records]
+    if not report.stages:
         report.problems.append(f"{root} has no record that can be imported")
     return report
+
+
+@contextmanager
+def _without_gc() -> Iterator[None]:
+    """A plan is many small objects that all stay, and the collector would go through them again and again."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def _allow(options: Options, allowed: Sequence[str], what: str) -> None:
@@ -111,12 +137,13 @@ def _allow(options: Options, allowed: Sequence[str], what: str) -> None:
         raise UsageError(f"the option {unused[0]!r} does not apply to {what}")
 
 
-def _plan_folder(root: Path, layout: str | None, options: Options, report: ImportReport) -> ImportPlan:
+def _plan_folder(folder: Folder, layout: str | None, options: Options) -> ImportPlan:
+    root, report = folder.root, folder.report
     if layout not in LAYOUTS and (layout or not options.pattern):
         raise UsageError(f"say how {root} is laid out: give --pattern, or a --layout of {', '.join(LAYOUTS)}")
     planner, allowed = LAYOUTS[layout] if layout else (plan_patterns, _PATTERN_OPTIONS)
     _allow(options, [*allowed, "allow_nonfinite"], f"the layout {layout}" if layout else "a pattern")
-    plan = planner(folder := Folder(root, report), options)
+    plan = planner(folder, options)
     if unused := folder.take_unused():
         report.notes.append(f"{len(unused):,} file(s) of tensors fit no pattern, such as {unused[0]}")
     return plan

@@ -5,15 +5,15 @@ from __future__ import annotations
 import itertools
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from math import prod
 from typing import Any, NamedTuple
 
-from prefeat.adapters.importing.plan import ImportPlan, ImportReport, Labels, Options, PlannedRecord
+from prefeat.adapters.importing.plan import NOTHING, ImportPlan, ImportReport, Labels, Options, PlannedRecord
 from prefeat.adapters.importing.sources import Source
 from prefeat.adapters.workloads.stages import numbered
-from prefeat.common.arguments import check_count
 from prefeat.common.arrays import Shape
 from prefeat.common.errors import InputError, UsageError
 from prefeat.store.schema import (
@@ -27,8 +27,9 @@ from prefeat.store.schema import (
     describe,
 )
 
-_MAX_RECORD_CELLS = 1 << 22
+MAX_RECORD_CELLS = 1 << 22
 _MAX_FIELDS = 1024
+_ROOM_BITS, _AMPLE_LENGTH = 10, 1 << 15
 
 MayLack = Callable[[Mapping[str, Any]], bool]
 """Whether a record may lack a field's cell at these labels."""
@@ -44,6 +45,17 @@ class Hint:
     """The places of the ragged axes. None makes any axis ragged whose sizes differ."""
     optional: MayLack = lambda labels: False
     dtype: str | None = None
+
+
+EXTRA = Hint(ragged=None, optional=lambda _: True)
+"""A tensor that a layout does not know. Records may lack it."""
+
+
+class _Run(NamedTuple):
+    """The labels that one record has of a dimension, if it has fewer than others."""
+
+    dimension: str
+    labels: range
 
 
 class _Names:
@@ -75,28 +87,41 @@ class _Column:
 
     def __init__(self, tensor: str, inner: Sequence[str], hint: Hint) -> None:
         self.tensor, self.inner, self._hint = tensor, tuple(inner), hint
+        self.name = ""
         self.shapes: defaultdict[str, Counter[Shape]] = defaultdict(Counter)
         """For each type, how many cells have each shape."""
+        self.seen: defaultdict[str, set[Label]] = defaultdict(set)
+        self._required: dict[_Run | None, dict[Labels, None]] = {}
 
     def fit(self, dimensions: Mapping[str, Sequence[Label]], names: _Names, drop_batch_axis: bool) -> None:
-        if prod(len(dimensions[dim]) for dim in self.inner) > _MAX_RECORD_CELLS:
+        if prod(len(dimensions[dim]) for dim in self.inner) > MAX_RECORD_CELLS:
             raise UsageError(
-                f"a record would have over {_MAX_RECORD_CELLS:,} cells of {self.tensor!r}. "
+                f"a record would have over {MAX_RECORD_CELLS:,} cells of {self.tensor!r}. "
                 f"Give --per more of {list(self.inner)}"
             )
-        hint, self.name = self._hint, names.claim(self.tensor)
+        hint, self.name = self._hint, self.name or names.claim(self.tensor)
         self.cells = dict.fromkeys(itertools.product(*(dimensions[dim] for dim in self.inner)))
-        self.required = {at: None for at in self.cells if not hint.optional(self._labels(at))}
         self.dtype = hint.dtype or max(self.shapes, key=lambda dtype: self.shapes[dtype].total(), default="")
         shapes = self.shapes[self.dtype]
         self._drop = drop_batch_axis and _has_batch_axis(shapes, hint)
         self._sizes = _sizes([(self._bare(shape), n) for shape, n in shapes.items()], hint.ragged)
         self.axes = None
         if self.dtype in ENCODED:
-            limit = max(DEFAULT_ENCODED_BYTES[self.dtype], _room(max(map(prod, shapes), default=0)).maximum)
+            limit = max(
+                DEFAULT_ENCODED_BYTES[self.dtype], 1 << max(map(prod, shapes), default=0).bit_length()
+            )
             self.axes = names.axes(self.name, [f"{self.name}_byte"], [Ragged(limit)])
         elif shapes:
             self.axes = names.axes(self.name, hint.axes, self._sizes)
+
+    def required(self, run: _Run | None) -> dict[Labels, None]:
+        """The cells that a whole record has."""
+        if run not in self._required:
+            cells = ((inner, self._labels(inner)) for inner in self.cells)
+            if run and run.dimension in self.inner:
+                cells = ((inner, at) for inner, at in cells if at[run.dimension] in run.labels)
+            self._required[run] = {inner: None for inner, at in cells if not self._hint.optional(at)}
+        return self._required[run]
 
     def _labels(self, inner: Labels) -> dict[str, Label]:
         return dict(zip(self.inner, inner, strict=True))
@@ -136,13 +161,29 @@ class Collector:
         self.name, self.per, self._otherwise, self._drop = name, tuple(per), otherwise, drop_batch_axis
         self.columns: dict[tuple[str, frozenset[str]], _Column] = {}
         self.records: dict[Labels, PlannedRecord] = {}
-        self.seen: defaultdict[str, set[Label]] = defaultdict(set)
-        """The labels of each dimension that are not in `per`."""
+        self.expected: list[_Column] = []
+        self._runs: dict[Labels, _Run] = {}
         self._cells: defaultdict[Labels, list[_Cell]] = defaultdict(list)
 
     def expect(self, name: str, field: Field, **hints: Any) -> None:
         """Declare one of a workload's fields, so that records which lack it are noticed even if all do."""
-        self._column(name, field.dims, Hint(list(field.axes), field.ragged_places, **hints))
+        self.expected.append(
+            self._column(name, field.dims, Hint(list(field.axes), field.ragged_places, **hints))
+        )
+
+    def seen(self, dimension: str, names: Container[str] | None = None) -> set[Label]:
+        """The labels of a dimension that records span, in the tensors of these names or in all."""
+        columns = (x for x in self.columns.values() if names is None or x.tensor in names)
+        return {label for column in columns for label in column.seen[dimension]}
+
+    def unkept(self, dimension: str, names: Container[str] | None = None) -> MayLack:
+        """Whether tensors of these names were saved only at other labels of the dimension, in all records."""
+        kept = cache(lambda: self.seen(dimension, names))
+        return lambda at: dimension in at and bool(kept()) and at[dimension] not in kept()
+
+    def narrow(self, key: Labels, dimension: str, labels: range) -> None:
+        """Let one record be whole with only these labels of a dimension."""
+        self._runs[key] = _Run(dimension, labels)
 
     def _column(self, name: str, dims: Iterable[str], hint: Hint) -> _Column:
         inner = [dim for dim in dims if dim not in self.per]
@@ -174,7 +215,7 @@ class Collector:
         column = self._column(name, labels, self._otherwise)
         column.shapes[source.dtype][source.shape] += 1
         for dim in column.inner:
-            self.seen[dim].add(labels[dim])
+            column.seen[dim].add(labels[dim])
         cell = _Cell(column, tuple([labels[dim] for dim in column.inner]), source)
         return self._cells[self._record(labels).key].append(cell)
 
@@ -187,7 +228,7 @@ class Collector:
             column.fit(dimensions, names, self._drop)
         for record in self.records.values():
             try:
-                record.cells = {} if record.problem else self._whole(self._cells.pop(record.key, []))
+                record.cells = {} if record.problem else self._whole(record.key)
             except InputError as error:
                 record.problem = str(error)
         return {
@@ -196,20 +237,20 @@ class Collector:
             if x.axes is not None
         }
 
-    def _whole(self, cells: Sequence[_Cell]) -> dict[tuple[str, Labels], Source]:
+    def _whole(self, key: Labels) -> dict[tuple[str, Labels], Source]:
         found: dict[tuple[str, Labels], Source] = {}
-        columns = self.columns.values()
+        columns, run = self.columns.values(), self._runs.get(key)
         # Counted and not listed, since a record with one cell may lack millions.
-        lacking = sum(len(column.required) for column in columns)
-        for column, inner, source in cells:
+        lacking = sum(len(column.required(run)) for column in columns)
+        for column, inner, source in self._cells.pop(key, ()):
             shaped = column.shaped(inner, source)
             if (first := found.setdefault((column.name, inner), shaped)) is not shaped:
                 raise InputError(
                     f"{column.describe(inner)} is there twice, in {first.origin} and {source.origin}"
                 )
-            lacking -= inner in column.required
+            lacking -= inner in column.required(run)
         if lacking:
-            absent = (x.describe(at) for x in columns for at in x.required if (x.name, at) not in found)
+            absent = (x.describe(at) for x in columns for at in x.required(run) if (x.name, at) not in found)
             more = f" and {lacking - 1:,} more cell(s)" if lacking > 1 else ""
             raise InputError(f"it is unfinished: it lacks {next(absent)}{more}")
         return found
@@ -233,18 +274,18 @@ def _has_batch_axis(shapes: Counter[Shape], hint: Hint) -> bool:
 
 def _sizes(shapes: Sequence[tuple[Shape, int]], ragged: Sequence[int] | None) -> list[int | Ragged]:
     rank = _most_common((len(shape), n) for shape, n in shapes)
-    sizes: list[int | Ragged] = []
-    for place in range(rank):
-        along = [(shape[place], n) for shape, n in shapes if len(shape) == rank]
-        found = {size for size, _ in along}
-        is_ragged = len(found) > 1 if ragged is None else place in ragged
-        sizes.append(_room(max(found)) if is_ragged else _most_common(along))
-    return sizes
+    axes = [[(shape[place], n) for shape, n in shapes if len(shape) == rank] for place in range(rank)]
+    if ragged is None:
+        ragged = [place for place, sizes in enumerate(axes) if len(dict(sizes)) > 1]
+    return [
+        _room(max(dict(x)), len(ragged)) if at in ragged else _most_common(x) for at, x in enumerate(axes)
+    ]
 
 
-def _room(longest: int) -> Ragged:
-    """The next power of two, so that a later import of the same folder may bring longer cells."""
-    return Ragged(1 << longest.bit_length())
+def _room(longest: int, axes: int) -> Ragged:
+    """Room for a later import's longer cells: about a thousand times the values, shared between the axes."""
+    fitting = 1 << longest.bit_length()
+    return Ragged(min(fitting << _ROOM_BITS // axes, max(_AMPLE_LENGTH, 4 * fitting)))
 
 
 def make_plan(
@@ -254,48 +295,49 @@ def make_plan(
     report: ImportReport,
     *,
     known: Mapping[str, Sequence[Label]] | None = None,
-    counted: Sequence[str] = (),
 ) -> ImportPlan:
-    """`known` are dimensions whose order the source gives. The `counted` ones run from 0 without gaps."""
-    dimensions = _dimensions(collectors, options, known or {}, counted)
+    """`known` are the dimensions whose labels the layout gives."""
+    dimensions = _dimensions(collectors, options) | dict(known or {})
     names, stages = _Names([*dimensions, *(f"{x.name}_status" for x in collectors)]), []
+    for column in (column for collector in collectors for column in collector.expected):
+        column.name = names.claim(column.tensor)  # before another stage's extra tensor can
     for collector in collectors:
         name, per, records = collector.name, collector.per, list(collector.records.values())
-        for dim, record in itertools.product([dim for dim in counted if not dimensions[dim]], records):
+        for dim, record in itertools.product([dim for dim in known or () if not dimensions[dim]], records):
             record.problem = record.problem or f"its files have no tensor of any {dim}"
         fields = collector.finish(dimensions, names, not options.allow_nonfinite)
         renamed = (x for x in collector.columns.values() if x.name != x.tensor)
         report.notes += [f"the tensor {x.tensor!r} becomes the field {x.name!r}" for x in renamed]
-        if all(record.problem for record in records):
-            report.problems += [record.left_out(name, per) for record in records]
-        else:
-            contract = {"teacher": "imported", "layout": layout}
-            stages.append((Stage(name, per=per, fields=fields, contract=contract), records))
+        if all(record.problem for record in records):  # so nothing tells what its fields are
+            fields = {NOTHING.format(name): Field(per, {}, "bool")}
+        contract = {"teacher": "imported", "layout": layout}
+        stages += [(Stage(name, per=per, fields=fields, contract=contract), records)] if records else []
     return ImportPlan(dimensions, stages)
 
 
-def _dimensions(
-    collectors: Sequence[Collector],
-    options: Options,
-    known: Mapping[str, Sequence[Label]],
-    counted: Sequence[str],
-) -> dict[str, Sequence[Label]]:
+def counted(dimension: str, seen: Collection[Label], options: Options, first: int = 0) -> range:
+    """The labels of a dimension that has no gaps: up to the given count, or else to the last one seen."""
+    last = int(max(seen, default=-1))
+    if dimension not in options.counts and last - first > 2 * len(seen) + 64:
+        raise InputError(
+            f"expected the {dimension}s to count from {first}, and found {last}. Give --count {dimension}=N"
+        )
+    return range(first, options.counts.get(dimension, last + 1))
+
+
+def _dimensions(collectors: Sequence[Collector], options: Options) -> dict[str, Sequence[Label]]:
     seen: defaultdict[str, set[Label]] = defaultdict(set)
     for collector in collectors:
         for place, dim in enumerate(collector.per):
             seen[dim].update(key[place] for key in collector.records)
     per = set(seen)
     for collector in collectors:
-        for dim in (dim for column in collector.columns.values() for dim in column.inner):
-            seen[dim] |= collector.seen[dim]
-    dimensions: dict[str, Sequence[Label]] = {dim: known.get(dim) or sorted(x) for dim, x in seen.items()}
-    for dim in counted:
-        last = int(max(seen[dim], default=-1))
-        if dim not in options.counts and last > 2 * len(seen[dim]) + 64:
-            raise InputError(f"expected the {dim}s to count from 0, and found {last}. Give --count {dim}=N")
-        dimensions[dim] = range(last + 1)
+        for column in collector.columns.values():
+            for dim in column.inner:
+                seen[dim] |= column.seen[dim]
+    dimensions: dict[str, Sequence[Label]] = {dim: sorted(labels) for dim, labels in seen.items()}
     for dim, count in options.counts.items():
         if dim not in seen or dim in per:
             raise UsageError(f"cannot count {dim!r}: a record spans only {[x for x in seen if x not in per]}")
-        dimensions[dim] = range(check_count(count, f"the count of {dim!r}", high=_MAX_RECORD_CELLS))
+        dimensions[dim] = range(count)
     return dimensions

@@ -23,7 +23,7 @@ Arrays = Mapping[str, Span | Slab]
 _DECODE: Mapping[str, Callable[[bytes], Any]] = {"bytes": bytes, "text": bytes.decode, "json": json.loads}
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class _Restored(Source):
     """A cell whose type the file lacks: bf16 that was widened, or the bytes of text, json or bytes."""
 

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from prefeat.adapters.importing.patterns import Pattern
 from prefeat.adapters.importing.plan import ImportReport
 from prefeat.adapters.importing.sources import SourceFile, Span, list_tensors, reading
+from prefeat.adapters.importing.turns import Turns
 from prefeat.common.errors import InputError
 from prefeat.common.threads import default_threads, map_in_threads
 from prefeat.processing.inputs.folders import list_files
 from prefeat.processing.inputs.lines import is_unicode, json_lines
+from prefeat.store.schema import Label
 
 TENSOR_SUFFIXES = (".safetensors", ".npy")
 
@@ -27,11 +30,12 @@ Tensors = dict[str, Span] | InputError
 class Folder:
     """Files are known by their paths from the root, with forward slashes. Hidden ones are passed over."""
 
-    def __init__(self, root: Path, report: ImportReport) -> None:
-        self.root, self.report = root, report
+    def __init__(self, root: Path, report: ImportReport, stored: Mapping[str, Sequence[Label]]) -> None:
+        self.root, self.report, self.stored = root, report, stored
+        """`stored` has the dimensions of an earlier import's store."""
         self.files: dict[str, None] = {}
         self._used: set[str] = set()
-        self._earlier_roots: set[str] = set()
+        self._is_earlier_root = {"": True}
         for name in list_files(root):
             if _LEFTOVER.search(name):
                 report.notes.append(f"{name} is left over from a write that never ended")
@@ -68,19 +72,27 @@ class Folder:
         tails = endings(written)
         if (name := next((tail for tail in tails if tail in self.files), None)) is None:
             return None
-        if (root := tails[0].removesuffix(name)) and root not in self._earlier_roots:
-            self._earlier_roots.add(root)
-            self.report.notes.append(f"paths like {written!r} are taken to mean this folder's {name!r}")
+        if (root := tails[0].removesuffix(name)) not in self._is_earlier_root:
+            # In a folder that the source has, the file is missing, and its namesake is another one.
+            self._is_earlier_root[root] = not any(file.startswith(root) for file in self.files)
+            if self._is_earlier_root[root]:
+                self.report.notes.append(f"paths like {written!r} are taken to mean this folder's {name!r}")
+        if not self._is_earlier_root[root]:
+            return None
         self._used.add(name)
         return name
 
     def scan(self, names: Sequence[str]) -> Iterator[tuple[str, Tensors]]:
         """Each file's tensors, in the order given."""
         runs = (names[start : start + _FILES_PER_TASK] for start in range(0, len(names), _FILES_PER_TASK))
-        for found in map_in_threads(
-            "scan", lambda run: [(x, self._tensors(x)) for x in run], runs, default_threads()
-        ):
-            yield from found
+        turns = Turns()
+
+        def scan(run: Sequence[str]) -> list[Tensors]:
+            with turns.take():
+                return list(map(self._tensors, run))
+
+        found = map_in_threads("scan", scan, runs, default_threads())
+        return zip(names, itertools.chain.from_iterable(found), strict=True)
 
     def _tensors(self, name: str) -> Tensors:
         try:

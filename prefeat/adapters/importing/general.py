@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 from prefeat.adapters.importing.collect import Collector, Hint, make_plan
@@ -28,12 +29,15 @@ def find_cells(
     """
     patterns = [Pattern(text, slashes=True) for text in names]
     others: dict[str, str] = {}
+    fits = lru_cache(4096)(
+        lambda name: [(x, at) for x in patterns if (at := x.match(name) if name else {}) is not None]
+    )
     for file, tensors in folder.scan(list(files)):
         if isinstance(tensors, InputError):
-            yield "", dict(files[file]), tensors
+            yield "", {dim: x for dim, x in files[file].items() if dim != FIELD}, tensors
             continue
         for name, source in sorted(tensors.items()):
-            if (cell := _match(name, files[file], patterns)) is None:
+            if (cell := _match(name, files[file], fits(name))) is None:
                 others.setdefault(name, file)
             else:
                 yield *cell, source
@@ -53,14 +57,13 @@ def no_place(tensor: str, file: str) -> str:
 
 
 def _match(
-    name: str, path: Mapping[str, Any], patterns: Sequence[Pattern]
+    name: str, path: Mapping[str, Any], fits: Sequence[tuple[Pattern, Mapping[str, Any]]]
 ) -> tuple[str, dict[str, Any]] | None:
-    for pattern in patterns:
-        if (labels := pattern.match(name) if name else {}) is None:
-            continue
-        both = (dim for dim in labels if dim in path and path[dim] != labels[dim])
-        if all(_agree(path[dim], labels[dim], pattern.kinds[dim]) for dim in both):
-            labels = {**path, **labels, **path}  # the path's order, and its spelling
+    """`fits` has the patterns that fit the tensor's name, each with the labels that it reads there."""
+    for pattern, named in fits:
+        both = named.keys() & path.keys()
+        if not both or all(path[x] == named[x] or _agree(path[x], named[x], pattern.kinds[x]) for x in both):
+            labels = {**path, **named, **path}  # the path's order, and its spelling
             return str(labels.pop(FIELD, (name and pattern.stem) or _UNNAMED)), labels
     return None
 
@@ -93,8 +96,9 @@ def plan_patterns(folder: Folder, options: Options) -> ImportPlan:
     cells = list(find_cells(folder, files, options.tensors or [any_name], folder.report.notes))
     hint = Hint(ragged=None, optional=lambda _: options.allow_missing)
     collector = Collector(options.stage or "imported", per, hint, drop_batch_axis=options.drop_batch_axis)
+    needed = set(per)
     for name, labels, source in _typed(cells, kinds):
-        if all(dim in labels for dim in per):
+        if labels.keys() >= needed:
             collector.add(name, labels, source)
         elif isinstance(source, InputError):
             folder.report.problems.append(str(source))
@@ -111,5 +115,4 @@ def _typed(cells: Sequence[Found], kinds: Mapping[str, str]) -> Iterator[Found]:
     free = (dim for dim, kind in kinds.items() if kind != "s")
     labels = {dim: as_labels(at[dim] for _, at, _ in cells if dim in at) for dim in free}
     for name, at, source in cells:
-        dims = (dim for dim in kinds if dim in at and dim != FIELD)
-        yield name, {dim: labels[dim][at[dim]] if dim in labels else at[dim] for dim in dims}, source
+        yield name, {x: labels[x][at[x]] if x in labels else at[x] for x in kinds if x in at}, source

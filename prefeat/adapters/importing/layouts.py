@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-from prefeat.adapters.importing.collect import Collector, Hint, make_plan
+from prefeat.adapters.importing.collect import EXTRA, Collector, Hint, counted, make_plan
 from prefeat.adapters.importing.folder import Folder, Tensors
-from prefeat.adapters.importing.general import gather, no_place
+from prefeat.adapters.importing.general import find_cells, gather, no_place
 from prefeat.adapters.importing.patterns import Pattern
 from prefeat.adapters.importing.plan import ImportPlan, Options
 from prefeat.adapters.importing.sources import Json
@@ -19,6 +20,27 @@ from prefeat.adapters.workloads.stages import decision_stage, predictor_stage, t
 from prefeat.common.errors import InputError
 from prefeat.processing.inputs.lines import is_unicode
 from prefeat.store.schema import Label
+
+
+class _File(NamedTuple):
+    path: str
+    tensors: Sequence[str]
+    fields: Mapping[str, str]
+
+
+_PREDICTOR_FILES = [
+    _File(
+        "trajectory.safetensors",
+        ["chunk_{chunk:d}_step_{step:d}_{field}", "chunk_{chunk:d}_{field}"],
+        {"final_hidden": "hidden"},
+    ),
+    _File(
+        "clean_prefeatures/block_{block:d}.safetensors",
+        ["chunk_{chunk:d}", "chunk_{chunk:d}_{field}"],
+        {"features": "prefeature"},
+    ),
+    _File("cross_attention.safetensors", ["block_{block:d}_{field}"], {"k": "cross_k", "v": "cross_v"}),
+]
 
 
 def plan_trajectories(folder: Folder, options: Options) -> ImportPlan:
@@ -34,7 +56,8 @@ def plan_trajectories(folder: Folder, options: Options) -> ImportPlan:
         if labels["case"] not in cases:
             collector.spoil(labels, "it has files, but the case list has no such case")
     gather(collector, folder, files, ["step_{step:d}_{field}"], final_hidden="hidden")
-    return make_plan("trajectories", [collector], options, folder.report, counted=["chunk"])
+    chunks = counted("chunk", collector.seen("chunk"), options)
+    return make_plan("trajectories", [collector], options, folder.report, known={"chunk": chunks})
 
 
 def _only_case_list(folder: Folder) -> str:
@@ -46,29 +69,32 @@ def _only_case_list(folder: Folder) -> str:
 
 
 def plan_predictor(folder: Folder, options: Options) -> ImportPlan:
-    def files(name: str) -> dict[str, dict[str, Any]]:
-        apart = folder.matching(Pattern(f"prompt_{{prompt:d}}/chunk0_context/{name}"))
-        return folder.matching(Pattern(f"prompt_{{prompt:d}}/{name}")) | apart
+    folder.require(Pattern("prompt_{prompt:d}/trajectory.safetensors"))
+    stage = predictor_stage(contract={})
+    collector = Collector(stage.name, stage.per, EXTRA, drop_batch_axis=True)
+    no_prefeature, no_cross = (
+        collector.unkept("block", ["prefeature"]),
+        collector.unkept("block", ["cross_k", "cross_v"]),
+    )
 
     def unread(field: str, at: Mapping[str, Any]) -> bool:
         """Whether no sample reads this cell."""
         if field == "prefeature":
-            found = int(max(collector.seen["chunk"], default=0)) + 1
-            return bool(at["chunk"] == options.counts.get("chunk", found) - 1)
-        return at.get("chunk") == 0 and (field != "hidden" or at["step"] == 0)
+            return at["chunk"] == known["chunk"][-1] or no_prefeature(at)
+        return no_cross(at) or (at.get("chunk") == 0 and (field != "hidden" or at["step"] == 0))
 
-    stage = predictor_stage(contract={})
-    collector = Collector(stage.name, stage.per, Hint(optional=lambda _: True), drop_batch_axis=True)
     for name, field in stage.fields.items():
         collector.expect(name, field, optional=partial(unread, name))
-    folder.require(Pattern("prompt_{prompt:d}/trajectory.safetensors"))
-    for name, tensors, fields in [
-        ("trajectory.safetensors", "chunk_{chunk:d}_step_{step:d}_{field}", {"final_hidden": "hidden"}),
-        ("clean_prefeatures/block_{block:d}.safetensors", "chunk_{chunk:d}", {"features": "prefeature"}),
-        ("cross_attention.safetensors", "block_{block:d}_{field}", {"k": "cross_k", "v": "cross_v"}),
-    ]:
-        gather(collector, folder, files(name), [tensors], **fields)
-    return make_plan("predictor", [collector], options, folder.report, counted=["chunk", "step"])
+    for file, apart in itertools.product(_PREDICTOR_FILES, ["", "chunk0_context/"]):
+        files = folder.matching(Pattern(f"prompt_{{prompt:d}}/{apart}{file.path}"))
+        for name, labels, source in find_cells(
+            folder, files, [*file.tensors, "{field}"], folder.report.problems
+        ):
+            name = file.fields.get(name, name)
+            has_twin = apart and "chunk" not in labels and not name.startswith("cross_")
+            collector.add(f"chunk0_{name}" if has_twin else name, labels, source)
+    known = {dim: counted(dim, collector.seen(dim), options) for dim in ("chunk", "step")}
+    return make_plan("predictor", [collector], options, folder.report, known=known)
 
 
 def plan_decisions(folder: Folder, options: Options) -> ImportPlan:

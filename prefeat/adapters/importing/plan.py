@@ -13,6 +13,9 @@ from prefeat.store.schema import Label, Stage, describe
 
 Labels = tuple[Label, ...]
 
+NOTHING = "{}_nothing"
+"""The one field of a stage whose records were all left out. That stage holds only their reasons."""
+
 _SHOWN = 50
 
 
@@ -42,9 +45,11 @@ class PlannedRecord:
     """Why the record is left out, if that is known before reading it."""
     fingerprint: bytes | None = None
     """The input that an exported record was bound to."""
+    edition: int = 0
+    """That of its row in the store's table."""
 
-    def left_out(self, stage: str, per: Sequence[str], why: str | None = None) -> str:
-        return f"{stage} {describe(dict(zip(per, self.key, strict=True)))}: {why or self.problem}"
+    def left_out(self, stage: Stage, why: str | None = None) -> str:
+        return f"{stage.name} {describe(dict(zip(stage.per, self.key, strict=True)))}: {why or self.problem}"
 
 
 @dataclass

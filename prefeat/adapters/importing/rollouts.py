@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from prefeat.adapters.importing.collect import Collector, Hint, make_plan
+from prefeat.adapters.importing.collect import EXTRA, Collector, Hint, counted, make_plan
 from prefeat.adapters.importing.folder import Folder, endings
 from prefeat.adapters.importing.general import find_cells, gather
 from prefeat.adapters.importing.patterns import Pattern
@@ -35,6 +35,7 @@ _CONTEXT_EXTRAS = (
 
 @dataclass(frozen=True)
 class _Line:
+    manifest: str
     where: str
     labels: dict[str, Any]
     files: dict[str, dict[str, Any]]
@@ -50,7 +51,7 @@ def plan_rollouts(folder: Folder, options: Options) -> ImportPlan:
     fields["context_valid_mask"] = Field(fields["context"].dims, {"context_mask_item": Ragged(0)}, "bool")
     rollout.expect("preview", fields["preview"], dtype="bytes", optional=lambda _: True)
     for name in ("metadata", "context", *_CONTEXT_EXTRAS):
-        rollout.expect(name, fields[name])
+        rollout.expect(name, fields[name], optional=rollout.unkept("block"))
     lines = _last_lines(folder)
     listed = {name: labels for line in lines.values() for name, labels in line.files.items()}
     _check_listed(folder, rollout, listed)
@@ -61,14 +62,66 @@ def plan_rollouts(folder: Folder, options: Options) -> ImportPlan:
     _add_contexts(folder, rollout, contexts, lines)
     gather(rollout, folder, steps, [*(options.tensors or _STEP_TENSORS), "{field}"])
     gather(rollout, folder, folder.matching(_VIDEO), ["{field}"], features="preview")
-    return make_plan("rollouts", [_text(folder, rollout), rollout], options, folder.report, counted=["chunk"])
+    known = {"chunk": _fit_chunks(folder, rollout, lines, options)}
+    return make_plan("rollouts", [_text(folder, rollout), rollout], options, folder.report, known=known)
+
+
+def _fit_chunks(folder: Folder, rollout: Collector, lines: Mapping[Labels, _Line], options: Options) -> range:
+    """Tell each rollout which chunks it must have, and give those of all."""
+    begun: defaultdict[Labels, set[int]] = defaultdict(set)
+    for at in (*folder.matching(_STEPS).values(), *(line.labels for line in lines.values())):
+        begun[at["case"], at["action"]].add(at["chunk"])
+    seen = {int(chunk) for chunks in (*begun.values(), folder.stored.get("chunk", ())) for chunk in chunks}
+    chunks = counted("chunk", seen, options, first=min(seen, default=0))
+    ends = {key: max(found) + 1 for key, found in begun.items()}
+    finished = set() if options.counts.get("chunk") else _finished(folder, lines, ends)
+    fewer = []
+    for key, end in ends.items():
+        if end < chunks.stop and key not in finished and not options.allow_missing:
+            problem = (
+                f"it seems unfinished: it lacks chunk={end}. If it is only shorter, give --allow-missing"
+            )
+            rollout.spoil(dict(zip(rollout.per, key, strict=True)), problem)
+        elif (own := range(min(begun[key]), end)) != chunks and not rollout.records[key].problem:
+            rollout.narrow(key, "chunk", own)
+            fewer.append(f"case={key[0]}, action={key[1]} with {own.start} to {end - 1}")
+    if fewer:
+        folder.report.notes.append(
+            f"{len(fewer):,} rollout(s) have fewer chunks than others, such as {fewer[0]}"
+        )
+    return chunks
+
+
+def _finished(folder: Folder, lines: Mapping[Labels, _Line], ends: Mapping[Labels, int]) -> set[Labels]:
+    """The rollouts that show some sign of having come to their end, which no file states.
+
+    One has a preview, or its worker went on to begin another, or it is as long as such a one of its case,
+    or as all others of its action.
+    """
+    over: set[Labels] = {(at["case"], at["action"]) for at in folder.matching(_VIDEO).values()}
+    begun, last_beginning = set(), {}
+    for number, (key, line) in enumerate(lines.items()):
+        if (line.manifest, key[:2]) not in begun:
+            begun.add((line.manifest, key[:2]))
+            last_beginning[line.manifest] = number
+    for number, (key, line) in enumerate(lines.items()):
+        if line.labels["chunk"] + 1 == ends[key[:2]] and number < last_beginning[line.manifest]:
+            over.add(key[:2])
+    of_case = {(case, ends.get((case, action))) for case, action in over}
+    of_action = Counter(action for _, action in ends)
+    alike = Counter((action, end) for (_, action), end in ends.items())
+    return {
+        (case, action)
+        for (case, action), end in ends.items()
+        if (case, end) in of_case or 1 < alike[action, end] == of_action[action]
+    }
 
 
 def _text(folder: Folder, rollout: Collector) -> Collector:
     stage = text_stage(contract={})
-    text = Collector(stage.name, stage.per, Hint(ragged=None, optional=lambda _: True), drop_batch_axis=True)
+    text = Collector(stage.name, stage.per, EXTRA, drop_batch_axis=True)
     for name, field in stage.fields.items():
-        text.expect(name, field)
+        text.expect(name, field, optional=text.unkept("block", stage.fields))
     gather(text, folder, folder.matching(_CASE), ["block_{block:d}_{field}", "{field}"])
     for case, _ in rollout.records:
         if (case,) not in text.records:
@@ -77,21 +130,22 @@ def _text(folder: Folder, rollout: Collector) -> Collector:
 
 
 def _last_lines(folder: Folder) -> dict[Labels, _Line]:
+    """The last line of each chunk, in the order of those lines."""
     lines: dict[Labels, _Line] = {}
     for manifest in folder.require(Pattern("manifests/{name}.jsonl")):
         for where, row in folder.lines(manifest):
             try:
-                line = _read_line(where, row, folder.report.notes)
+                line = _read_line(manifest, where, row, folder.report.notes)
             except InputError as error:
                 folder.report.problems.append(f"{where}: {error}")
                 continue
-            if earlier := lines.get(key := tuple(line.labels.values())):
+            if earlier := lines.pop(key := tuple(line.labels.values()), None):
                 folder.report.notes.append(f"{earlier.where} gives way to {where}, which repeats its key")
             lines[key] = line
     return lines
 
 
-def _read_line(where: str, row: Mapping[str, Any], notes: list[str]) -> _Line:
+def _read_line(manifest: str, where: str, row: Mapping[str, Any], notes: list[str]) -> _Line:
     """The paths give the key, since the caller's own entries may have overwritten the ids."""
     step_file, labels = _locate(row.get("step_tensor_file"), _STEPS, {})
     _locate(row.get("case_tensor_file"), _CASE, {"case": labels["case"]})
@@ -110,7 +164,7 @@ def _read_line(where: str, row: Mapping[str, Any], notes: list[str]) -> _Line:
         notes.append(
             f"{where} has {overwritten}, and its paths say otherwise. They stand; this is kept as metadata"
         )
-    return _Line(where, labels, files, row.get("context_frames"), Json.of(theirs))
+    return _Line(manifest, where, labels, files, row.get("context_frames"), Json.of(theirs))
 
 
 def _locate(written: Any, pattern: Pattern, expected: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
@@ -127,7 +181,6 @@ def _check_listed(folder: Folder, rollout: Collector, listed: Mapping[str, Mappi
         if name not in folder.files:
             rollout.spoil(labels, f"a manifest lists {name}, which is not there")
     for name, labels in folder.matching(_STEPS).items():
-        rollout.seen["chunk"].add(labels["chunk"])  # a begun chunk shows how long rollouts are
         if name not in listed:
             rollout.spoil(labels, f"it is unfinished: no line of a manifest lists {name}")
     for name, labels in folder.matching(_CONTEXT).items():

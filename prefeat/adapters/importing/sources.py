@@ -16,12 +16,15 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from prefeat.adapters.export.containers import SAFETENSORS_TYPES
-from prefeat.common.arrays import Array, Shape, as_bytes
+from prefeat.common.arrays import Array, Shape
 from prefeat.common.errors import InputError
 from prefeat.common.fingerprints import file_version
+from prefeat.store.schema import stored_dtype
 
 _TYPES = {short: name for name, short in SAFETENSORS_TYPES.items()}
 _BAND_BYTES = 128 << 20
+_HEAD_BYTES = 1024
+_MAX_HEADERS = 4096
 _PARSER_FAULTS = (ArithmeticError, LookupError, RuntimeError, SyntaxError, TokenError, TypeError, ValueError)
 _FILE_FAULTS = (OSError, EOFError, SafetensorError, *_PARSER_FAULTS)
 
@@ -34,10 +37,28 @@ def reading(path: str, kind: str = "") -> Iterator[None]:
     except InputError:
         raise
     except _FILE_FAULTS as error:
-        fault = (
-            "cannot be read" if getattr(error, "errno", None) or not kind else f"is truncated, or not {kind}"
-        )
-        raise InputError(f"{path} {fault} ({getattr(error, 'strerror', None) or error})") from None
+        raise _fault(path, error, kind) from None
+
+
+def _fault(path: str, error: Exception, kind: str = "") -> InputError:
+    is_content = kind and not getattr(error, "errno", None)
+    fault = f"is truncated, or not {kind}" if is_content else "cannot be read"
+    return InputError(f"{path} {fault} ({getattr(error, 'strerror', None) or error})")
+
+
+def _read_file(path: str, out: memoryview, offset: int) -> tuple[int, os.stat_result]:
+    """Fill `out` as far as the file goes. Gives the count of bytes, and the file's status afterwards."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a pipe would block
+        try:
+            count = more = os.preadv(descriptor, [out], offset)
+            while more and count < len(out):  # one call reads 2 GB at most
+                count += (more := os.preadv(descriptor, [out[count:]], offset + count))
+            return count, os.fstat(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        raise _fault(path, error) from None
 
 
 class SourceFile(NamedTuple):
@@ -45,20 +66,28 @@ class SourceFile(NamedTuple):
 
     path: str
     size: int
+    changed_ns: int
+    inode: int
     version: str
     settled: bool
 
     @classmethod
-    def at(cls, path: str) -> SourceFile:
-        with reading(path):
-            status = os.stat(path)
+    def at(cls, path: str, status: os.stat_result | None = None) -> SourceFile:
+        status = status or _status(path)
         if not stat.S_ISREG(status.st_mode):
             raise InputError(f"{path} is not a file")
-        return cls(path, status.st_size, *file_version(status))
+        return cls(path, status.st_size, status.st_ctime_ns, status.st_ino, *file_version(status))
 
-    def check_unchanged(self) -> None:
-        if SourceFile.at(self.path).version != self.version:
+    def check_unchanged(self, status: os.stat_result | None = None) -> None:
+        """Follows each read, or a record could hold parts of two versions."""
+        now = status or _status(self.path)
+        if now.st_ctime_ns != self.changed_ns or now.st_ino != self.inode or now.st_size != self.size:
             raise InputError(f"{self.path} changed during the import. Run it again once nothing writes there")
+
+
+def _status(path: str) -> os.stat_result:
+    with reading(path):
+        return os.stat(path)
 
 
 class Handles(ExitStack):
@@ -95,7 +124,7 @@ def open_hdf5(path: str) -> Any:
     return h5py.File(path, "r", locking="best-effort")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Source:
     """`dtype` is the name of a field's type, and `shape` the shape in which the value is given."""
 
@@ -118,7 +147,7 @@ class Source:
         return replace(self, shape=shape)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Span(Source):
     """Bytes at an offset of a file. They are read and not mapped, so a file cut short is no crash."""
 
@@ -128,15 +157,16 @@ class Span(Source):
     fortran: bool = False
 
     def read(self, handles: Handles) -> Any:
-        flat = np.empty(prod(self.shape), np.uint8 if self.dtype == "bytes" else self.dtype)
-        with reading(self.file.path), open(self.file.path, "rb") as file:
-            file.seek(self.offset)
-            if file.readinto(as_bytes(flat).data) != flat.nbytes:
-                raise InputError(f"{self.file.path} is truncated")
+        dtype = stored_dtype(self.dtype)
+        content = np.empty(prod(self.shape) * dtype.itemsize, np.uint8)
+        count, status = _read_file(self.file.path, content.data, self.offset)
+        self.file.check_unchanged(status)
+        if count != len(content):
+            raise InputError(f"{self.file.path} is truncated")
         if self.dtype == "bytes":
-            return flat.tobytes()
-        flat = flat.byteswap() if self.swapped else flat
-        return flat.reshape(self.shape, order="F" if self.fortran else "C")
+            return content.tobytes()
+        array: Array = np.ndarray(self.shape, dtype, content, order="F" if self.fortran else "C")
+        return array.byteswap() if self.swapped else array
 
     def place(self) -> Any:
         return self.offset, self.shape
@@ -148,7 +178,7 @@ class Span(Source):
         return Span(self.file, self.dtype, shape, self.offset + items * np.dtype(self.dtype).itemsize)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Slab(Source):
     """A part of an HDF5 dataset."""
 
@@ -159,6 +189,7 @@ class Slab(Source):
     def read(self, handles: Handles) -> Any:
         with reading(self.file.path):
             value = handles.read(self.file.path, self.name, self.index)
+            self.file.check_unchanged()
             return (
                 value.decode() if self.dtype == "text" else np.asarray(value, self.dtype).reshape(self.shape)
             )
@@ -170,7 +201,7 @@ class Slab(Source):
         return Slab(self.file, self.dtype, shape, self.name, index)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Json(Source):
     """A value from a manifest, held as text because that takes a fraction of the memory."""
 
@@ -188,35 +219,55 @@ class Json(Source):
         return self.text
 
 
+class _Tensor(NamedTuple):
+    """What a file's header says of a tensor: a `Span` without its file."""
+
+    dtype: str
+    shape: Shape
+    offset: int
+    swapped: bool = False
+    fortran: bool = False
+
+
+_known_headers: dict[tuple[bytes, int], dict[str, _Tensor]] = {}
+"""By a header and its file's size. Tiny files share few, and checking one costs more than the rest does."""
+
+
 def list_tensors(path: str) -> dict[str, Span]:
     """The tensors of a safetensors file by name. Reads only the header.
 
     The array of a .npy file, and the bytes of an MP4 file, have the name "".
     """
-    file = SourceFile.at(path)
+    _, status = _read_file(path, head := memoryview(bytearray(_HEAD_BYTES)), 0)
+    file = SourceFile.at(path, status)
     if path.endswith(".mp4"):
         return {"": Span(file, "bytes", (file.size,))}
-    return {"": _npy(file)} if path.lower().endswith(".npy") else _safetensors(file)
+    is_npy = path.lower().endswith(".npy")
+    end = 10 + int.from_bytes(head[8:10], "little") if is_npy else 8 + int.from_bytes(head[:8], "little")
+    if (tensors := _known_headers.get(key := (bytes(head[:end]), file.size))) is None:
+        tensors = _npy(path) if is_npy else _safetensors(path, end)
+        file.check_unchanged()
+        if len(_known_headers) == _MAX_HEADERS:
+            _known_headers.clear()
+        if len(key[0]) == min((x.offset for x in tensors.values()), default=0):
+            _known_headers[key] = tensors
+    return {name: Span(file, *tensor) for name, tensor in tensors.items()}
 
 
-def _safetensors(file: SourceFile) -> dict[str, Span]:
-    with reading(file.path, "safetensors"), open(file.path, "rb") as raw, safe_open(file.path, "numpy"):
-        # The library has checked the header, but tells no offsets.
-        size = int.from_bytes(raw.read(8), "little")
-        header = json.loads(raw.read(size))
+def _safetensors(path: str, header_end: int) -> dict[str, _Tensor]:
+    with reading(path, "safetensors"), open(path, "rb") as raw, safe_open(path, "numpy"):
+        header = json.loads(raw.read(header_end)[8:])  # the library has checked it, but tells no offsets
     header.pop("__metadata__", None)
     return {
-        name: Span(
-            file, _TYPES.get(x["dtype"], x["dtype"]), tuple(x["shape"]), 8 + size + x["data_offsets"][0]
+        name: _Tensor(
+            _TYPES.get(x["dtype"], x["dtype"]), tuple(x["shape"]), header_end + x["data_offsets"][0]
         )
         for name, x in header.items()
     }
 
 
-def _npy(file: SourceFile) -> Span:
-    with reading(file.path, "a .npy file of numbers"):
-        array: Array = np.lib.format.open_memmap(file.path, "r")  # refuses pickled objects
-    offset = getattr(array, "offset", 0)
-    return Span(
-        file, array.dtype.name, array.shape, offset, not array.dtype.isnative, not array.flags.c_contiguous
-    )
+def _npy(path: str) -> dict[str, _Tensor]:
+    with reading(path, "a .npy file of numbers"):
+        array: Array = np.lib.format.open_memmap(path, "r")  # refuses pickled objects
+    swapped, fortran = not array.dtype.isnative, not array.flags.c_contiguous
+    return {"": _Tensor(array.dtype.name, array.shape, getattr(array, "offset", 0), swapped, fortran)}

@@ -6,6 +6,7 @@ from .rollouts import (
     put_chunk as put_chunk,
     put_preview as put_preview,
     put_text as put_text,
+    rollout_keys as rollout_keys,
     rollout_sample as rollout_sample,
 )
 from .stages import (

@@ -10,10 +10,8 @@ import numpy as np
 
 from prefeat.common.arrays import from_torch
 from prefeat.common.errors import RefusedError
-from prefeat.store import Record, Store, stored_stage
-from prefeat.store.schema import Label, describe
-
-_TEXT_FIELDS = ("k_txt", "v_txt", "text_valid_mask")
+from prefeat.store import Record, Store
+from prefeat.store.schema import Key, Label, describe
 
 
 def put_text(record: Record, text: Mapping[Label, tuple[Any, Any]]) -> None:
@@ -110,6 +108,22 @@ def put_preview(record: Record, mp4: bytes | None) -> None:
         record.put("preview", mp4)
 
 
+def rollout_keys(store: Store, *, steps: bool = False) -> list[Key]:
+    """The case, action and chunk of every chunk that is stored, also where rollouts differ in their chunks.
+
+    Args:
+        store: One with a `rollout_stage`.
+        steps: Give a key for each step of each chunk.
+
+    Example:
+        pf.Dataset(store, rollout_sample, rollout_keys(store, steps=True))
+    """
+    chunks = store.keys(case=..., action=..., chunk=...)
+    present = np.flatnonzero(store["metadata"].at(**chunks.labels).present())
+    within: Sequence[Key] = list(store.keys(step=...)) if steps else [{}]
+    return [chunks[at] | step for at in present.tolist() for step in within]
+
+
 def rollout_sample(
     store: Store, /, *, block: Any = ..., fields: Sequence[str] | None = None, **key: Any
 ) -> dict[str, Any]:
@@ -118,13 +132,14 @@ def rollout_sample(
     Args:
         store: One with a `text_stage` and a `rollout_stage`.
         block: The one to read. By default all are read, along an axis of their own.
-        fields: Their names. By default it is the text, and all of the rollout but its preview.
+        fields: Their names. By default it is all that the two stages have, but the preview.
         key: The sample's labels, which it gives back with the fields.
 
     Example:
-        pf.Dataset(store, partial(rollout_sample, block=17), store.keys(case=..., action=..., chunk=...))
+        pf.Dataset(store, partial(rollout_sample, block=17), rollout_keys(store))
     """
     if fields is None:
-        fields = [*_TEXT_FIELDS, *(x for x in stored_stage(store, "rollout").stage.fields if x != "preview")]
+        stages = store["text_valid_mask"].stage, store["metadata"].stage
+        fields = [name for stage in stages for name in stage.fields if name != "preview"]
     labels, chosen = key | {"block": block}, [store[name] for name in fields]
     return {x.name: x.at(**{dim: labels.get(dim, ...) for dim in x.dims}) for x in chosen} | key

@@ -13,9 +13,9 @@ from prefeat.adapters.torch.loader import Loader
 from prefeat.adapters.torch.sampler import Sampler
 from prefeat.adapters.torch.transfer import Device
 from prefeat.adapters.workloads.cases import Case, read_cases
-from prefeat.common.errors import RefusedError, StaleError
-from prefeat.store import Record, Store
-from prefeat.store.schema import Key, Label, describe, describe_some
+from prefeat.common.errors import RefusedError
+from prefeat.store import Record, Store, stale_error
+from prefeat.store.schema import Key, Label, describe
 
 _TARGETS = ("hidden", "flow", "timestep")
 _CASES_PER_READ = 1024
@@ -84,10 +84,7 @@ class TrajectoryCases(Dataset):
             if not isinstance(source, dict) or any(source.get(n) != case.get(n) for n in ("prompt", "seed"))
         ]
         if edited:
-            raise StaleError(
-                f"the targets of {len(edited):,} case(s) were made from another prompt or seed than the list "
-                f"has:{describe_some(edited, len(edited))}\nRestore it, or write them again with refresh=True"
-            )
+            raise stale_error(self.store["source"].stage.name, edited, len(edited), what="case")
 
     def __getitem__(self, index: Any) -> Any:
         return self.batch(index) if is_batch(index) else self.cases[index].copy()

@@ -311,3 +311,46 @@ def test_an_export_that_was_compressed_since_still_comes_back(store, tmp_path):
 def test_an_export_is_not_written_into_its_store(store):
     with pytest.raises(pf.UsageError, match="inside the store"):
         export(store, f"{store.location}/all.safetensors")
+
+
+def prompted(path, prompts, values, stages=("s",)):
+    """A store whose records are bound to these prompts, which are also its tables."""
+    store = pf.create(path, {"case": range(len(prompts))})
+    for name in stages:
+        stage = pf.Stage(name, per="case", fields={f"{name}_x": pf.Field("case", {}, "int64")})
+        with store.writer(stage, inputs=dict(enumerate(prompts))) as writer:
+            for key in writer.missing():
+                with writer.record(**key) as record:
+                    record.put(f"{name}_x", values[key["case"]])
+        keep_table(store, name, {"case": list(range(len(prompts))), "prompt": prompts})
+    return store
+
+
+def test_an_imported_row_stays_beside_its_record(tmp_path):
+    store = prompted(tmp_path / "old.zarr", ["a", "b", "c"], [0, 1, 2])
+    export(prompted(tmp_path / "new.zarr", ["a", "B", "C"], [0, 1, 9]), file := tmp_path / "new.h5")
+
+    def rows():
+        return list(zip(pf.open(store.location).table()["prompt"], store["s_x"].at().numpy(), strict=True))
+
+    assert_lines(import_files(file, store.location).problems, ("case=1", "its input"), ("case=2",))
+    assert rows() == [("a", 0), ("b", 1), ("c", 2)]
+
+    def stop_at_the_shard(_, paths):
+        if "commits/s/" in str(paths[1]):
+            raise OSError(errno.ENOSPC, "full")
+
+    with hooked(stop_at_the_shard, ["link"]), pytest.raises(pf.StorageError):
+        import_files(file, store.location, refresh=True)
+    assert rows() == [("a", 0), ("b", 1), ("c", 2)]
+    assert import_files(file, store.location, refresh=True).ok
+    store = pf.open(store.location)
+    assert rows() == [("a", 0), ("B", 1), ("C", 9)]
+
+
+def test_stages_that_read_different_inputs_are_not_exported_together(tmp_path):
+    prompted(tmp_path / "s.zarr", ["a", "b"], [0, 1])
+    store = prompted(tmp_path / "s.zarr", ["a", "edited"], [0, 1], stages=["t"])
+    with pytest.raises(pf.StaleError, match="case=1"):
+        export(store, tmp_path / "both.h5")
+    assert export(store, tmp_path / "both.h5", select={"case": 0})["stages"]["t"]["records"] == 1

@@ -239,3 +239,15 @@ def test_a_number_may_be_padded_in_the_path_or_the_name_alone(root, target, in_p
     assert report.notes == ["the tensor 'block_8_q' of block_07/a.safetensors has no place in the store"]
     found = [pf.open(target)[name].at(case="a", block=7).torch() for name in "kv"]
     assert_same(found, [tensors["block_7_k"], tensors["block_07_v"]])
+
+
+@pytest.mark.parametrize("suffix", ["npy", "safetensors"])
+def test_files_of_one_size_are_told_apart_by_their_headers(root, target, suffix):
+    """Headers are remembered, and those of safetensors here differ only past their first kilobyte."""
+    tensors, name = [rand(*shape, dtype=torch.float32) for shape in [(2, 6), (6, 2), (2, 6)]], "x" * 1100
+    for case, tensor in enumerate(tensors):
+        path = root / f"{case}.{suffix}"
+        np.save(path, tensor.numpy()) if suffix == "npy" else save(path, {name: tensor})
+    assert import_files(root, target, pattern=f"{{case}}.{suffix}").ok
+    (field,) = store = pf.open(target)
+    assert_same([store[field].at(case=case).torch() for case in range(3)], tensors)

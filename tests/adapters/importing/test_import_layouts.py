@@ -8,17 +8,21 @@ from imports import (
     BLOCKS,
     FRAMES,
     assert_lines,
+    assert_predictor,
     chunk_name,
     command,
     cut,
+    done,
+    edit_file,
     read_lines,
+    rollout_reference,
     snapshot,
     write_decisions,
     write_rollouts,
     write_trajectories,
 )
-from layouts import assert_same, predictor_sample, rand, save, write_lines, write_predictor
-from safetensors.torch import load, load_file
+from layouts import assert_same, rand, save, write_lines, write_predictor
+from safetensors.torch import load_file
 
 import prefeat as pf
 from prefeat.adapters import workloads
@@ -28,26 +32,6 @@ from prefeat.adapters.importing import import_files
 @pytest.fixture
 def target(tmp_path):
     return tmp_path / "store.zarr"
-
-
-def edit_file(path, **changes):
-    """Set tensors of a file, or with None remove them."""
-    save(path, {name: x for name, x in (load(path.read_bytes()) | changes).items() if x is not None})
-
-
-def done(target, stage=None):
-    return [tuple(key.values()) for key in pf.open(target).done(stage)]
-
-
-def rollout_reference(root, case, action, chunk, block):
-    name = chunk_name(case, action, chunk)
-    text, steps = load_file(root / f"cases/case_{case:04}.safetensors"), load_file(root / "steps" / name)
-    context = load_file(root / f"context_prefeature/block_{block:02}" / name)
-    found = {key.replace("_prefeature", ""): tensor[0] for key, tensor in context.items()}
-    found |= {x: torch.cat([steps[f"step_{step}_{x}"] for step in range(2)]) for x in ("latent", "timestep")}
-    found |= {x: text[f"block_{block:02}_{x}"][0] for x in ("k_txt", "v_txt")}
-    found |= {"text_valid_mask": text["text_valid_mask"][0], "metadata": {"pose": f"w-{action}, é"}}
-    return found | {"case": case, "action": action, "chunk": chunk, "block": block}
 
 
 def assert_rollouts(root, target, rollouts):
@@ -141,7 +125,7 @@ def test_paths_outrank_ids_that_the_caller_overwrote(tmp_path, target):
 def test_a_count_tells_that_every_rollout_is_unfinished(tmp_path, target, capsys):
     root = write_rollouts(tmp_path / "old", cases=1)
     code, report = command(capsys, "import", root, target, "--layout", "rollouts", "--count", "chunk=4")
-    assert code == 1 and list(pf.open(target).stages) == ["text"]
+    assert code == 1 and done(target, "text") == [(0,)] and done(target, "rollout") == []
     assert_lines(report["problems"], ("action=0", "chunk=3"), ("action=1", "chunk=3"))
 
 
@@ -275,13 +259,6 @@ def test_a_rollout_manifest_cannot_lead_outside_its_folder(tmp_path, target):
     write_lines(manifest, [rows[0] | {"step_tensor_file": str(outside)}, *rows[1:]])
     assert_lines(import_files(root, target, layout="rollouts").problems, ("action=0", "is not there"))
     assert_rollouts(root, target, [(0, 1)])
-
-
-def assert_predictor(root, target, prompts):
-    data = workloads.PredictorSamples(pf.open(target), prompts=prompts)
-    assert len(data) == 6 * len(prompts) and done(target) == [(prompt,) for prompt in prompts]
-    for at in range(len(data)):
-        assert_same(data[at], predictor_sample(root, *data.key(at)))
 
 
 def test_predictor(tmp_path, target):
