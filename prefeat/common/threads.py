@@ -82,7 +82,9 @@ def share_work(function: Callable[[T], None], items: Sequence[T], threads: int) 
             for _ in queue:  # after an error, leave the others nothing to do
                 pass
 
-    helpers = [shared_pool("read", threads).submit(work) for _ in range(min(threads, len(items)) - 1)]
+    # Several batches share the pool, and its threads start only when they are needed.
+    pool = shared_pool("read", max(threads, 2 * MAX_THREADS))
+    helpers = [pool.submit(work) for _ in range(min(threads, len(items)) - 1)]
     work()
     for helper in helpers:
         if not helper.cancel():

@@ -200,6 +200,7 @@ def test_an_io_error_drops_nothing(path, monkeypatch):
         return real(self, buffers, offset)
 
     monkeypatch.setattr(LocalFile, "read_into", read_into)
+    monkeypatch.setattr("prefeat.store.read.plan.LocalFile", type(None), raising=False)
     report = pf.verify(path, repair=True)
     assert (report.ok, report.dropped, [bad.file for bad in report.unreadable]) == (False, [], ["y/c.0.0"])
     assert snapshot(path) == before

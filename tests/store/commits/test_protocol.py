@@ -1,4 +1,4 @@
-"""An exhaustive check of a model of the commit protocol, as commits.py, rewrite.py and repair.py run it.
+"""An exhaustive check of a model of the commit protocol, as log.py, rewrite.py and repair.py run it.
 
 One shard has two files. Each step is one file-system call, and every order of the processes' steps is tried.
 The promises are checked in every state, so a crash (no further step) and a pause of any length are covered.
@@ -36,6 +36,8 @@ class World(NamedTuple):
     folders: frozenset
     staged: frozenset
     """(id, field, runs)"""
+    emptied: int = 0
+    """The newest commit that has been replaced by an empty file. The model keeps one whole, the code two."""
 
     @property
     def newest(self):
@@ -98,6 +100,8 @@ class Model:
 
     def sync(self, world, me):
         """`Log.settle`, down to `sweep`."""
+        if 0 < me.base <= world.emptied:
+            return self._look_again(world, me)
         if self.flaw == "no settling before a commit" and self._applies(world, me):
             return world, me.to("stage")
         if self.flaw != "no sync before moving":
@@ -105,6 +109,12 @@ class Model:
         if world.commits[me.base].files in world.folders:
             return world, me.to("move", field=0)
         return self.settled(world, me)
+
+    def _look_again(self, world, me):
+        """`Log.read_from`: the commit that was found has been emptied before it was read."""
+        if world.newest == me.base or self.flaw == "no look past an emptied commit":
+            raise Violation("a sound store was reported as damaged")
+        return self.newest(world, me)
 
     def move(self, world, me):
         files = world.commits[me.base].files
@@ -119,7 +129,8 @@ class Model:
     def sweep(self, world, me):
         if self.flaw != "copying in place of moving":
             world = world.without(world.commits[me.base].files)
-        return self.settled(world._replace(synced=max(world.synced, me.base)), me)
+        world = world._replace(synced=max(world.synced, me.base), emptied=max(world.emptied, me.base - 1))
+        return self.settled(world, me)
 
     def _applies(self, world, me):
         """`Change.applies_to`"""
@@ -160,6 +171,8 @@ class Model:
 
     def open(self, world, me):
         """`StoredStage.open` tries the placed file, the staged one, and the placed one again."""
+        if me.role == "read" and not (me.field or me.look) and 0 < me.base <= world.emptied:
+            return self._look_again(world, me)
         base = world.commits[me.base]
         wanted = (
             base.runs[me.slot] is not None if me.role == "read" else any(replaced(base.runs, me.slot, None))
@@ -207,6 +220,8 @@ class Model:
             world = world._replace(commits=replaced(world.commits, me.base + 1, commit))
         if self.flaw == "believing a link that says it exists":
             world = world.without(me.own)
+        if self.flaw == "emptying before the sync":
+            world = world._replace(emptied=me.base)
         return world, me.to("drop")
 
     def drop(self, world, me):
@@ -239,6 +254,8 @@ class Model:
 
 
 def check(world, processes):
+    if world.emptied and world.emptied >= world.synced:
+        raise Violation("the newest durable commit is empty")
     for commit in world.commits[world.synced :]:
         for field in FIELDS if commit.files else ():
             if (commit.files, commit.runs) not in (
@@ -347,6 +364,8 @@ def test_three_writers_and_one_more(writers, other, start):
         ("no second look at the placed file", "write:0 read:2", "reported as damaged"),
         ("renaming in place of linking", "write:0 write:1", "commit was replaced"),
         ("believing a link that says it exists", "write:0", "file is lost"),
+        ("emptying before the sync", "write:0", "commit is empty"),
+        ("no look past an emptied commit", "write:0 read:2", "reported as damaged"),
         ("cleaning without taking the generation", "write:0 clean", "file is lost"),
         ("cleaning without reading the commit", "write:0 clean", "file is lost"),
     ],
