@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -110,7 +110,7 @@ class TextTeacher(ModelTeacher):
         if self._outline.padding == "full":
             pad_id = self._padding.token if tokenizer.pad_id is None else tokenizer.pad_id
             self._padding = Padding(pad_id, self._outline.positions or 1, masked=False)
-        trial = [self._vocabulary // (2 + at) for at in range(min(_TRIAL_TOKENS, self.max_tokens // 2 or 1))]
+        trial = [self._vocabulary // (2 + at) for at in range(self._trial_tokens)]
         network = self._load_network(device, lambda network: self._run(network, [trial]))
         self._leaks = self._outline.padding == "unknown" and padding_leaks(network, trial, self._padding)
         if self._leaks:
@@ -205,11 +205,14 @@ class TextTeacher(ModelTeacher):
             raise UsageError(f"The config of {self._checkpoint.name} does not state its vocabulary.")
         return self._outline.vocabulary
 
+    @property
+    def _trial_tokens(self) -> int:
+        """Few, and with room for as much padding."""
+        return min(_TRIAL_TOKENS, (self._outline.positions or _DEFAULT_MAX_TOKENS) // 2)
+
     def _output_fields(self) -> dict[str, Field]:
         token = Ragged(self.max_tokens)
-        shapes = dict(
-            self._survey(tokens=min(_TRIAL_TOKENS, self._outline.positions or _TRIAL_TOKENS), kv=self.kv)
-        )
+        shapes = dict(self._survey(tokens=self._trial_tokens, kv=self.kv))
         if self.blocks and not self._stores_hidden:
             del shapes[BLOCK_FIELD]
         cached: dict[str, Axes] = {}
@@ -268,6 +271,14 @@ class TextTeacher(ModelTeacher):
             typed = mine.fields[name] if self.name("top") in axes else fields[name]
             fields[name] = Field(fields[name].dims, axes, typed.dtype, round=typed.round)
         return stored.replace(contract=contract, fields=fields)
+
+    def _options_to_resume(self, stored: Stage) -> Iterator[str]:
+        yield from super()._options_to_resume(stored)
+        if (limit := self._as_current(stored).contract.get("tokenizer", {}).get("max_tokens")) not in (
+            None,
+            self.max_tokens,
+        ):
+            yield f"--max-tokens {limit}"
 
     @property
     def _stored_limit(self) -> int:

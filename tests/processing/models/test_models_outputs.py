@@ -455,6 +455,25 @@ def test_a_users_module_gets_the_same_taps(tmp_path):
         check(store, "hidden", case, model.blocks(model.embed(ids)), block=1)
 
 
+@pytest.mark.parametrize("size", [(8, 8), (6, 4)])
+def test_a_feature_map_is_read_in_either_order_of_axes(tmp_path, size):
+    class Maps(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.last = nn.Conv2d(3, 6, 1), nn.Identity()
+
+        def forward(self, pixels):
+            return self.last(self.first(pixels).permute(0, 2, 3, 1))
+
+    model, pixels = Maps(), torch.randn(3, *size)
+    teacher = ModuleTeacher(
+        model, lambda _: pixels, example=pixels, modules=["first", "last"], dtype="float32"
+    )
+    store = run_teacher(teacher, tmp_path / "store", {"a": None})
+    for name in ("first", "last"):
+        check(store, name, "a", model.first(pixels).flatten(1).T)
+
+
 def test_a_users_weights_are_in_the_contract():
     model = Own()
     before = own_teacher(model).stage

@@ -148,7 +148,7 @@ def test_an_older_store_keeps_its_types_and_takes_truncate(llama, tmp_path):
     store = run_teacher(teacher, tmp_path / "store", TEXTS)
     assert store.stages["features"].fields == stored.fields
     assert store["top_ids"].at(case="long").torch().shape == (8, 3)
-    with pytest.raises(ContractError, match="max_tokens"):
+    with pytest.raises(ContractError, match="give --max-tokens 8"):
         TextTeacher(llama, blocks=[-1], top_k=3, max_tokens=9).adopt(stored)
 
 

@@ -106,7 +106,8 @@ class Files:
     def fetch(self, names: Sequence[str]) -> None:
         """Download those of these files that a model on the hub has."""
         if self._commit is not None and not all(map(self.has, names)):
-            self.folder = self._download(names, self._commit)
+            # The hub's client warns if no name matches, and some of these files are optional.
+            self.folder = self._download([*names, "config.json"], self._commit)
 
     def _download(self, patterns: Sequence[str], revision: str | None) -> Path:
         from huggingface_hub import snapshot_download
@@ -116,7 +117,7 @@ class Files:
             """Silent for the small files, which are checked on every run."""
 
             def __init__(self, *args: Any, **kwargs: Any) -> None:
-                quiet = {"disable": True} if patterns is _SETTINGS_FILES else {}
+                quiet = {} if any(name.endswith(".safetensors") for name in patterns) else {"disable": True}
                 super().__init__(*args, **kwargs | quiet)  # type: ignore[no-untyped-call]
 
         try:

@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from prefeat.processing.models.outputs.network import Network, upload
+from prefeat.processing.models.taps import BLOCK_FIELD
 
 # A vocabulary is so wide that a batch's logits can outweigh the model. At most this many exist at once.
 _LOGITS_PER_PASS = 2**25
@@ -106,15 +107,16 @@ def padding_leaks(network: Network, text: Sequence[int], padding: Padding) -> bo
 
     def values(padding: Padding) -> list[Tensor]:
         results = run_texts(network, [text], padding, kv=False)
-        per_token = (word for word, found in results.items() if found.ndim > 2 + (word == "hidden"))
-        results |= {word: results[word][..., :count, :] for word in per_token}
-        return [found.float() for found in results.values()]
+        blocks = results.pop(BLOCK_FIELD).unbind(1) if network.taps.blocks else ()
+        return [
+            (found[:, :count] if found.ndim == 3 else found).float() for found in (*blocks, *results.values())
+        ]
 
     def differ(ones: list[Tensor], others: list[Tensor], tolerance: float) -> bool:
         pairs = zip(ones, others, strict=True)
         return any(((a - b).norm(dim=-1) > tolerance * a.norm(dim=-1)).any() for a, b in pairs)
 
-    padded = padding._replace(length=2 * count + 1)
+    padded = padding._replace(length=2 * count)
     found = values(padded)
     # Another length rounds differently. Another padding token must change nothing at all.
     other_token = values(padded._replace(token=text[0]))

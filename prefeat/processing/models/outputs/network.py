@@ -89,7 +89,8 @@ class Network:
         self, args: Sequence[Any], kwargs: Mapping[str, Any], *, mask: Tensor | None = None
     ) -> dict[str, Tensor]:
         """`mask` [batch, token] marks a text's real tokens."""
-        found = self._pass(args, kwargs, _Keeper(self, mask, stop=self._stops))
+        first = next(value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
+        found = self._pass(args, kwargs, _Keeper(self, first.shape, mask, stop=self._stops))
         blocks = [found.pop(block) for block in self.taps.blocks]
         if len(shapes := {tuple(output.shape[1:]) for output in blocks}) > 1:
             raise UsageError(
@@ -135,7 +136,6 @@ class Network:
     def _pass(self, args: Sequence[Any], kwargs: Mapping[str, Any], keeper: _Keeper) -> dict[Tap, Tensor]:
         args = [self._upload(value) for value in args]
         kwargs = {name: self._upload(value) for name, value in kwargs.items()}
-        keeper.batch = next(len(value) for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
         with self.lock, ExitStack() as hooks, torch.no_grad(), suppress(_Stop):
             for tap, module in self.tapped.items():
                 hooks.enter_context(module.register_forward_hook(partial(keeper.keep_module, tap)))
@@ -168,9 +168,11 @@ class Network:
 class _Keeper:
     """One pass's hooks. They give a block's own output, where `hidden_states` may add the final norm."""
 
-    def __init__(self, network: Network, mask: Tensor | None, *, stop: bool) -> None:
+    def __init__(
+        self, network: Network, input_shape: Sequence[int], mask: Tensor | None, *, stop: bool
+    ) -> None:
         self._network, self._taps, self._mask, self._stop = network, network.taps, mask, stop
-        self.batch = 0
+        self._batch, self._picture = input_shape[0], input_shape[-2:] if len(input_shape) > 3 else None
         self.found: dict[Tap, Tensor] = {}
         self.offered: dict[str, None] = {}
         """The names of the outputs that were seen."""
@@ -191,7 +193,7 @@ class _Keeper:
         if values is None:
             raise UsageError(
                 f"The {_describe(tap)} of {self._network.parts.name} gives "
-                f"{'no tensor' if output is None else list(output.shape)} for {self.batch} inputs, "
+                f"{'no tensor' if output is None else list(output.shape)} for {self._batch} inputs, "
                 "and not [batch, token, width] or [batch, width]."
             )
         pooled = self._taps.pool and values.ndim == 3
@@ -204,19 +206,27 @@ class _Keeper:
     def _as_tokens(self, output: Tensor, *, block: bool) -> Tensor | None:
         """As [batch, token, width] or [batch, width], if it is a form of either."""
         shape = output.shape
-        if len(shape) < 3 and shape[:1] == (self.batch,):
-            return output.reshape(self.batch, -1)
+        if len(shape) < 3 and shape[:1] == (self._batch,):
+            return output.reshape(self._batch, -1)
         if self._mask is not None:  # A text's tokens may be folded into the batch, and its width into heads.
             fits = self._mask.shape == shape[:2] or (self._mask.numel(),) == shape[:-1]
             return output.reshape(*self._mask.shape, -1) if fits else None
-        if shape[:1] != (self.batch,) or len(shape) > 4:
+        if shape[:1] != (self._batch,) or len(shape) > 4:
             return None
         if len(shape) == 3:
             return output
-        # A feature map becomes row-major tokens.
-        if (self._network.channels_last and shape[1] == shape[2]) or shape[1] == shape[2] != shape[3]:
+        # A feature map becomes row-major tokens. Its channels come first, unless only the reverse fits.
+        if self._like_picture(*shape[1:3]) and (
+            self._network.channels_last or not self._like_picture(*shape[2:])
+        ):
             return output.flatten(1, 2)
         return output.flatten(1) if shape[2:] == (1, 1) and not block else output.flatten(2).transpose(1, 2)
+
+    def _like_picture(self, height: int, width: int) -> bool:
+        """Whether these sides have the input's proportions, give or take rounding."""
+        if self._picture is None:
+            return False
+        return abs(height * self._picture[1] - width * self._picture[0]) < max(self._picture)
 
 
 def named_tensors(output: Any) -> dict[str, Tensor]:
