@@ -38,8 +38,14 @@ def encode(path: Path, frames: int, gop: int, size: tuple[int, int] = (1280, 720
     )
     options = {"preset": "veryfast", "x264-params": f"keyint={gop}:scenecut=0:b-adapt=0"}
     with av.open(str(path), "w") as container:
-        stream = container.add_stream("libx264", 30, options=options)
-        stream.width, stream.height, stream.bit_rate = width, height, int(width * height * 30 * 0.15)
+        stream = container.add_stream(
+            "libx264",
+            30,
+            options=options,
+            width=width,
+            height=height,
+            bit_rate=int(width * height * 30 * 0.15),
+        )
         for i in range(frames):
             planes = np.roll(texture, 2 * i, 1) + rng.integers(16, 24, shape, np.uint8)
             container.mux(stream.encode(av.VideoFrame.from_ndarray(planes, "yuv420p")))
@@ -51,7 +57,7 @@ def full_decode(path: Path, n: int, *, to_float: bool) -> np.ndarray:
     """Convert every frame, then keep the central `n`. One thread, which costs the least CPU."""
     converter, frames = VideoReformatter(), []
     with av.open(str(path)) as container:
-        container.streams.video[0].thread_count = 1
+        container.streams.video[0].codec_context.thread_count = 1
         for frame in container.decode(video=0):
             rgb = converter.reformat(frame, format="rgb24", threads=1).to_ndarray()
             frames.append(np.divide(rgb, 255, dtype=np.float32) if to_float else rgb)

@@ -1,11 +1,16 @@
 """Small synthetic video files, encoded with PyAV."""
 
 import os
+import struct
 from contextlib import contextmanager
 from fractions import Fraction
 
 import av
 import numpy as np
+from av.bitstream import BitStreamFilterContext
+
+LOSSLESS = {"codec": "libx264rgb", "pix_fmt": "rgb24", "options": {"qp": "0"}}
+UNEVEN_MS = np.cumsum(np.random.default_rng(0).integers(5, 200, 50)).tolist()
 
 # The options of `write_clip` for each container whose framing shows a cut.
 CONTAINERS = {
@@ -78,10 +83,11 @@ def write_clip(
     converter = av.video.reformatter.VideoReformatter()
     with av.open(f"file:{path}", "w", format=format, container_options=container_options) as container:
         stream = container.add_stream(codec, rate, options=options)
-        stream.width, stream.height = size
-        stream.pix_fmt, stream.gop_size, stream.thread_count = pix_fmt, gop, 1
+        encoder = stream.codec_context
+        encoder.width, encoder.height = size
+        encoder.pix_fmt, encoder.gop_size, encoder.thread_count = pix_fmt, gop, 1
         tick = Fraction(1, rate if times_ms is None else 1000)
-        stream.codec_context.time_base = tick
+        encoder.time_base = tick
         if prepare:
             prepare(container, stream)
         for i, picture in enumerate(source):
@@ -90,3 +96,45 @@ def write_clip(
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
     return path
+
+
+def all_frames(video):
+    """uint8 `[count, H, W, 3]` from a plain full decode."""
+    converter = av.video.reformatter.VideoReformatter()
+    with av.open(str(video)) as container:
+        container.streams.video[0].codec_context.thread_count = 1
+        frames = container.decode(video=0)
+        return np.stack([converter.reformat(f, format="rgb24", threads=1).to_ndarray() for f in frames])
+
+
+def _remux(source, path, bitstream_filter="null"):
+    with av.open(str(source)) as clip, av.open(str(path), "w") as target:
+        stream = target.add_stream_from_template(clip.streams.video[0])
+        edit = BitStreamFilterContext(bitstream_filter, clip.streams.video[0], stream)
+        for packet in (out for p in clip.demux(video=0) if p.size for out in edit.filter(p)):
+            packet.stream = stream
+            target.mux(packet)
+    return path
+
+
+def write_tagged(folder, matrix):
+    """An H.264 clip that is tagged with this colour matrix."""
+    source = write_clip(folder / "untagged.mp4")
+    return _remux(source, folder / f"matrix{matrix}.mp4", f"h264_metadata=matrix_coefficients={matrix}")
+
+
+def write_cropped(folder, kind, *, left, right, top, bottom, size=(64, 48), **options):
+    """A clip whose crop is stated in its "stream", in a "clap" box, or by "matroska"."""
+    path = write_clip(folder / f"{kind}.mp4", size=size, **options)
+    if kind == "stream":
+        sides = f"crop_left={left}:crop_right={right}:crop_top={top}:crop_bottom={bottom}"
+        return _remux(path.rename(folder / "whole.mp4"), path, f"h264_metadata={sides}")
+    clean = (size[0] - left - right, 1, size[1] - top - bottom, 1, left - right, 2, top - bottom, 2)
+    box, data = struct.pack(">I4s8i", 40, b"clap", *clean), bytearray(path.read_bytes())
+    end = data.rindex(b"avcC") - 4
+    for name in (b"avc1", b"stsd", b"stbl", b"minf", b"mdia", b"trak", b"moov"):
+        at = data.rindex(name, 0, end) - 4
+        data[at : at + 4] = (int.from_bytes(data[at : at + 4]) + len(box)).to_bytes(4)
+    path.write_bytes(data[:end] + box + data[end:])
+    # FFmpeg carries the crop over.
+    return path if kind == "clap" else _remux(path, path.with_suffix(".mkv"))

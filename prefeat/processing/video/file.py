@@ -5,14 +5,18 @@ import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import av
+from av.codec.context import Flags
 from av.container import InputContainer
 from av.stream import Discard, Disposition
 from av.video.stream import VideoStream
 
 from prefeat.common.errors import InputError
+from prefeat.common.packed import AnyFile, PackedFile, as_file
+from prefeat.processing.video.crop import Crop, matroska_crop, mp4_crop
+from prefeat.processing.video.elements import reader
 from prefeat.processing.video.size import declared_size
 
 Packet: TypeAlias = "av.Packet[VideoStream]"
@@ -22,6 +26,8 @@ _FORMATS = (
     "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,mxf,nut,ivf,dv,rm,gif,apng,yuv4mpegpipe,"
     "h264,hevc,m4v,mpegvideo,obu,av1,mp3,wav,flac,aac"
 )
+# PyAV 18 refuses a file whose tags are not UTF-8, unless it is told not to. 19 has no such option.
+_ANY_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
 COPY_AGAIN = "Copy or download it again, or leave it out."
 
 
@@ -31,10 +37,20 @@ class Reading:
 
     container: InputContainer
     stream: VideoStream
+    video: "Video"
 
     @property
     def format(self) -> str:
         return self.container.format.name.partition(",")[0]
+
+    @property
+    def crop(self) -> Crop:
+        """The container's. The decoder applies the stream's own."""
+        read, size = reader(self.video.descriptor, self.video.size), self.video.size
+        if self.format == "mov":
+            return mp4_crop(read, size, self.stream.id)
+        place = sum(other.index < self.stream.index for other in self.container.streams.video)
+        return matroska_crop(read, size, place) if self.format == "matroska" else Crop()
 
     def packets(self) -> Iterator[Packet]:
         """Packets in decoding order, without the empty ones that would end the decoder."""
@@ -51,6 +67,7 @@ class Video:
     """An open file. Every pass reads this descriptor, so a file replaced meanwhile is never mixed in."""
 
     descriptor: int
+    size: int
     stream: int | None
 
     @contextmanager
@@ -62,30 +79,34 @@ class Video:
                     other.discard = Discard.all
             # Callers run files in parallel. One thread costs the least CPU and reports every error.
             stream.codec_context.thread_count = 1
-            yield Reading(container, stream)
+            # FFmpeg otherwise applies a crop on the left only as far as the rows stay aligned in memory.
+            stream.codec_context.flags |= Flags.unaligned
+            yield Reading(container, stream, self)
 
     def _open(self) -> InputContainer:
         os.lseek(self.descriptor, 0, os.SEEK_SET)
         # FFmpeg never sees the name, so it cannot take it for a URL or a pattern.
         options = {"fd": str(self.descriptor), "protocol_whitelist": "fd", "format_whitelist": _FORMATS}
         try:
-            return av.open("fd:", container_options=options, metadata_errors="replace")
+            container: InputContainer = av.open("fd:", container_options=options, **_ANY_TAGS)
         except av.FFmpegError as error:
             raise InputError(
                 f"expected a video, found a file that is truncated, damaged or of another kind, such as a "
                 f"playlist or an image ({error.strerror}). {COPY_AGAIN}"
             ) from error
+        return container
 
 
 @contextmanager
-def open_video(path: str | os.PathLike[str], stream: int | None) -> Iterator[Video]:
+def open_video(path: AnyFile, stream: int | None) -> Iterator[Video]:
     """Open a file. Whatever is wrong with it, now or inside the block, is an `InputError` that names it."""
-    name = os.fsdecode(path)
+    name = str(path) if isinstance(path, PackedFile) else os.fsdecode(path)
     try:
-        _check_regular(name)
-        with open(name, "rb", buffering=0) as file:
-            _check_size(file.fileno())
-            yield Video(file.fileno(), stream)
+        if not isinstance(path, PackedFile):
+            _check_regular(name)
+        with as_file(path).open("rb") as file:
+            descriptor = file.fileno()
+            yield Video(descriptor, _whole_size(descriptor), stream)
     except InputError as error:
         raise InputError(f"{name}: {error}") from error.__cause__
     except av.error.MemoryError:
@@ -127,14 +148,16 @@ def _choose_stream(container: InputContainer, choice: int | None) -> VideoStream
 
 
 def _describe(stream: VideoStream) -> str:
-    return f"{stream.name} {stream.width}x{stream.height}" if stream.codec_context else "unknown codec"
+    decoder = stream.codec_context
+    return f"{decoder.name} {decoder.width}x{decoder.height}" if decoder else "unknown codec"
 
 
-def _check_size(descriptor: int) -> None:
+def _whole_size(descriptor: int) -> int:
     """FFmpeg ends most cut files without an error, and the lower count would move the window."""
     size = os.fstat(descriptor).st_size
     if size == 0:
         raise truncated("it is empty")
-    declared = declared_size(descriptor, size)
+    declared = declared_size(reader(descriptor, size), size)
     if declared > size:
         raise truncated(f"expected at least {declared} bytes by its own structure, found {size}")
+    return size

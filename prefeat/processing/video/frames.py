@@ -1,7 +1,9 @@
 """Turn decoded frames into one upright RGB array."""
 
+import errno
 import math
 import struct
+from bisect import bisect_left, bisect_right
 from typing import Any, NamedTuple
 
 import av
@@ -10,6 +12,21 @@ from av.video.reformatter import VideoReformatter
 from numpy.typing import NDArray
 
 from prefeat.common.errors import InputError
+from prefeat.processing.video.crop import Crop
+
+# By their numbers in ITU-T H.273.
+_UNTAGGED, _RESERVED = 2, 3
+_RARE_COLOURS = {
+    8: "YCgCo",
+    10: "BT.2020 with constant luminance",
+    11: "SMPTE ST 2085",
+    12: "chromaticity-derived with non-constant luminance",
+    13: "chromaticity-derived with constant luminance",
+    14: "ICtCp",
+    15: "IPT-C2",
+    16: "YCgCo-Re",
+    17: "YCgCo-Ro",
+}
 
 
 class Turn(NamedTuple):
@@ -26,9 +43,12 @@ class Turn(NamedTuple):
 class Canvas:
     """The frames of a window, converted as they arrive so that no decoded frame is held."""
 
-    def __init__(self, indices: list[int], *, rotate: bool) -> None:
-        self.indices = indices
-        self._slots = {index: slot for slot, index in enumerate(indices)}
+    def __init__(self, indices: list[int], crop: Crop, *, rotate: bool) -> None:
+        self.indices, self._crop = indices, crop
+        # A frame fills several slots where `fps` is above the video's own rate.
+        self._slots = {
+            index: slice(bisect_left(indices, index), bisect_right(indices, index)) for index in indices
+        }
         self._turn = None if rotate else Turn()
         self._frames: NDArray[np.uint8] | None = None
         self._fault: str | None = None
@@ -44,8 +64,7 @@ class Canvas:
         if self._turn is None:
             self._turn = _display_turn(frame)
         if index in self._slots:
-            rgb = self._converter.reformat(frame, format="rgb24", threads=1).to_ndarray()
-            self._put(index, self._turn.apply(rgb))
+            self._put(index, self._turn.apply(self._rgb(frame)[self._crop.within(frame.height, frame.width)]))
 
     def finish(self) -> NDArray[np.uint8]:
         """uint8 `[n, H, W, 3]`. Faults surface only here, because a window may have been a wrong guess."""
@@ -53,13 +72,27 @@ class Canvas:
             raise InputError(self._fault or "changed while it was read. Try again once it is complete.")
         return self._frames
 
+    def _rgb(self, frame: av.VideoFrame) -> NDArray[Any]:
+        if frame.colorspace == _RESERVED:  # It means nothing, and players take it for no tag.
+            frame.colorspace = _UNTAGGED
+        try:
+            return self._converter.reformat(frame, format="rgb24", threads=1).to_ndarray()
+        except av.FFmpegError as error:
+            if error.errno != errno.ENOTSUP:
+                raise
+            colours = _RARE_COLOURS.get(frame.colorspace, f"number {frame.colorspace}")
+            raise InputError(
+                f"its colour space is {colours} ({frame.format.name}), which FFmpeg cannot turn into RGB. "
+                "Convert it, or leave it out."
+            ) from None
+
     def _put(self, index: int, picture: NDArray[np.uint8]) -> None:
         if self._frames is None:
             self._frames = np.empty((len(self.indices), *picture.shape), np.uint8)
         target = self._frames[self._slots.pop(index)]
-        if picture.shape != target.shape:
+        if picture.shape != target.shape[1:]:
             self._fault = self._fault or (
-                f"changes size inside the window: expected {target.shape[1]}x{target.shape[0]}, found "
+                f"changes size inside the window: expected {target.shape[2]}x{target.shape[1]}, found "
                 f"{picture.shape[1]}x{picture.shape[0]} at frame {index}. Convert it, or leave it out."
             )
         elif picture.strides[1] == 3:

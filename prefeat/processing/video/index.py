@@ -1,13 +1,17 @@
 """Count a stream's frames from its packets, and plan which packets a window needs."""
 
+import math
 from array import array
 from dataclasses import dataclass
+from fractions import Fraction
 
 import numpy as np
+from av.video.stream import VideoStream
 from numpy.typing import NDArray
 
 from prefeat.processing.video.file import Reading, truncated
 from prefeat.processing.video.packets import Inspect, inspector
+from prefeat.processing.video.rule import Timeline
 
 # Containers that store when each frame is shown. For the others FFmpeg guesses.
 _TIMED_FORMATS = ("mov", "matroska", "mpegts", "flv", "ivf")
@@ -29,7 +33,9 @@ class Index:
 
     times: NDArray[np.int64]
     """The timestamp of each packet."""
-    frames: NDArray[np.intp]
+    sizes: NDArray[np.int32]
+    """The bytes of each packet."""
+    frames: NDArray[np.int32]
     """The packet of each frame."""
     entries: NDArray[np.intp]
     """The packets at which decoding can start."""
@@ -57,11 +63,12 @@ class Index:
         return runs
 
 
-def scan(reading: Reading) -> tuple[int, Index | None]:
-    """Read every packet, decoding none. Give the likely frame count, and an index unless there is a doubt."""
+def scan(reading: Reading) -> tuple[Timeline, Index | None]:
+    """Read every packet, decoding none. Give the likely frames, and an index unless there is a doubt."""
     inspect = _inspector(reading)
-    times, hidden, entries = array("q"), array("q"), array("q")
+    times, sizes, hidden, entries = array("q"), array("i"), array("q"), array("q")
     count, corrupt, changed = 0, False, False
+    last_time, last_duration = -math.inf, None
     for number, packet in enumerate(reading.packets()):
         count += not packet.is_discard
         corrupt = packet.is_corrupt
@@ -73,17 +80,31 @@ def scan(reading: Reading) -> tuple[int, Index | None]:
             inspect = None
             continue
         times.append(time)
+        sizes.append(packet.size)
         if packet.is_discard:
             hidden.append(number)
+        elif time > last_time:
+            last_time, last_duration = time, packet.duration
         # Once settings have changed inside the stream, only a key that repeats them is a place to start.
         if packet.is_keyframe and clean and (parameters or not changed):
             entries.append(number)
         changed |= parameters and number > 0
     if corrupt:
         raise truncated("its last frame is incomplete")
-    if inspect is None or not count:
-        return count, None
-    return count, _index(np.asarray(times), np.asarray(hidden), np.asarray(entries))
+    index = _index(*map(np.asarray, (times, sizes, hidden, entries))) if inspect and count else None
+    if index is None:
+        return Timeline(count), None
+    return timeline(index.times[index.frames], last_duration, reading.stream), index
+
+
+def timeline(times: NDArray[np.int64], last_duration: int | None, stream: VideoStream) -> Timeline:
+    """From the frames' rising timestamps. The last lasts as long as it says, or else as the one before it."""
+    end = times[-1] + (last_duration or (times[-1] - times[-2] if len(times) > 1 else 1))
+    ticks = np.append(times, end)
+    ticks -= times[0]
+    if not (tick := stream.time_base):
+        return Timeline(len(times))
+    return Timeline(len(times), ticks, Fraction(tick.numerator, tick.denominator))
 
 
 def _inspector(reading: Reading) -> Inspect | None:
@@ -95,7 +116,9 @@ def _inspector(reading: Reading) -> Inspect | None:
     return inspector(decoder.codec.canonical_name, decoder.extradata or b"")
 
 
-def _index(times: NDArray[np.int64], hidden: NDArray[np.intp], entries: NDArray[np.intp]) -> Index | None:
+def _index(
+    times: NDArray[np.int64], sizes: NDArray[np.int32], hidden: NDArray[np.intp], entries: NDArray[np.intp]
+) -> Index | None:
     if not len(entries) or entries[0] != 0:
         return None
     order = np.argsort(times)
@@ -106,4 +129,4 @@ def _index(times: NDArray[np.int64], hidden: NDArray[np.intp], entries: NDArray[
         or np.abs(order - np.arange(len(order))).max() > MAX_REORDER
         or (np.maximum.accumulate(times)[entries] != times[entries]).any()  # The clock went back at a key.
     )
-    return None if doubt else Index(times, frames, entries)
+    return None if doubt else Index(times, sizes, frames.astype(np.int32), entries)

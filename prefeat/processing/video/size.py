@@ -5,25 +5,19 @@ says how many of 100 random cuts do so without it (`python benchmarks/video.py -
 substitute: it found no cut in FLV, ASF, IVF, Ogg, Y4M, GIF or DV, and called a whole live Matroska file cut.
 """
 
-import os
 import re
 import struct
 from collections.abc import Callable
 from functools import partial
-from typing import TypeAlias
 
-Read: TypeAlias = Callable[[int, int], bytes]
+from prefeat.processing.video.elements import SEGMENT, Read, boxes, ebml
 
 _HEAD_BYTES = 1024
 _MXF_KEY = b"\x06\x0e\x2b\x34"
 
 
-def declared_size(descriptor: int, size: int) -> int:
+def declared_size(read: Read, size: int) -> int:
     """The least size in bytes that the container's framing implies, or 0 where it says nothing."""
-
-    def read(at: int, length: int) -> bytes:
-        return os.pread(descriptor, length, min(at, size)).ljust(length, b"\0")
-
     head = read(0, _HEAD_BYTES)
     return next((f(read, size) for start, f in _CONTAINERS.items() if re.match(start, head, re.DOTALL)), 0)
 
@@ -42,33 +36,20 @@ def _whole_blocks(block_bytes: int, read: Read, size: int) -> int:
 
 def _mp4_size(read: Read, size: int) -> int:
     """2 in a fragmented file, and in any the cuts between two frames."""
-    at = 0
-    while at < size:
-        length, kind, long_length = struct.unpack(">I4sQ", read(at, 16))
-        length = long_length if length == 1 else length
-        # Cameras append trailers that are no boxes, so only the boxes that matter may overrun.
-        if length < 8 or (at + length > size and kind not in (b"mdat", b"moov", b"moof")):
-            return 0
-        at += length
-    return at
+    # Cameras append trailers that are no boxes, so only the boxes that matter may overrun.
+    return max(
+        (box.end for box in boxes(read, 0, size) if box.kind in (b"mdat", b"moov", b"moof")), default=0
+    )
 
 
 def _matroska_size(read: Read, size: int) -> int:
     """All 100."""
-    at = 0
-    while at < size:
-        head = read(at, 12)
-        id_bytes = 9 - head[0].bit_length()
-        length_bytes = 9 - head[min(id_bytes, 4)].bit_length()
-        if id_bytes > 4 or length_bytes > 8:
-            return 0
-        unknown = (1 << 7 * length_bytes) - 1
-        length = int.from_bytes(head[id_bytes : id_bytes + length_bytes]) & unknown
-        # A live recording leaves the lengths of its outer elements open; their children have lengths.
-        at += id_bytes + length_bytes + (0 if length == unknown else length)
-        if head.startswith(b"\x18\x53\x80\x67") and length != unknown:  # The segment holds everything.
+    end = 0
+    for element in ebml(read, 0, size):
+        end = element.end
+        if element.kind == SEGMENT:  # It holds everything.
             break
-    return at
+    return end
 
 
 def _riff_chunk(head: bytes) -> int:
@@ -78,9 +59,17 @@ def _riff_chunk(head: bytes) -> int:
     return 8 + length if head.startswith(b"RIFF") and not written_to_a_pipe else 0
 
 
-def _flv_tag(head: bytes) -> int:
-    """About 10. A tag is counted from the four bytes before it."""
-    return 15 + int.from_bytes(head[5:8]) if head[4] in (8, 9, 18) else 0
+def _flv_size(read: Read, size: int) -> int:
+    """About 10."""
+
+    def tag(head: bytes) -> int:  # From the four bytes before it.
+        return 15 + int.from_bytes(head[5:8]) if head[4] in (8, 9, 18) else 0
+
+    stated = re.search(b"\0\x08filesize\0(.{8})", read(0, _HEAD_BYTES), re.DOTALL)
+    (total,) = struct.unpack(">d", stated[1]) if stated else (0,)
+    end = _walk(tag, read, size, at=9)
+    # Tools that edit the metadata leave the total a little off.
+    return int(total) if end + _HEAD_BYTES < total < 1 << 60 else end
 
 
 def _ivf_frame(head: bytes) -> int:
@@ -93,11 +82,17 @@ def _ogg_page(head: bytes) -> int:
     return 27 + head[26] + sum(head[27 : 27 + head[26]]) if head.startswith(b"OggS") else 0
 
 
-def _mxf_triplet(head: bytes) -> int:
+def _mxf_size(read: Read, size: int) -> int:
     """60."""
-    more = head[16] & 0x7F if head[16] & 0x80 else 0
-    length = int.from_bytes(head[17 : 17 + more]) if more else head[16]
-    return 17 + more + length if head.startswith(_MXF_KEY) else 0
+
+    def triplet(head: bytes) -> int:
+        more = head[16] & 0x7F if head[16] & 0x80 else 0
+        length = int.from_bytes(head[17 : 17 + more]) if more else head[16]
+        return 17 + more + length if head.startswith(_MXF_KEY) else 0
+
+    (first,) = read(16, 1)
+    footer = int.from_bytes(read(17 + (first & 0x7F if first & 0x80 else 0) + 24, 8))
+    return max(_walk(triplet, read, size), footer + 1)
 
 
 def _asf_size(read: Read, size: int) -> int:
@@ -143,11 +138,11 @@ _CONTAINERS: dict[bytes, Callable[[Read, int], int]] = {
     b"\x1a\x45\xdf\xa3": _matroska_size,
     b"RIFF": partial(_walk, _riff_chunk),
     b"\x30\x26\xb2\x75": _asf_size,
-    b"FLV\x01.\0\0\0\x09": partial(_walk, _flv_tag, at=9),
+    b"FLV\x01.\0\0\0\x09": _flv_size,
     b"DKIF": partial(_walk, _ivf_frame, at=32),
     b"OggS": partial(_walk, _ogg_page),
     b"\0\0\1\xba": _program_stream_size,
-    re.escape(_MXF_KEY): partial(_walk, _mxf_triplet),
+    re.escape(_MXF_KEY): _mxf_size,
     b"YUV4MPEG2": _y4m_size,
     b"GIF8": _gif_size,
     b"\x1f\x07\x00": partial(_whole_blocks, 12000),

@@ -1,13 +1,12 @@
-"""Windows of video frames. Importing this module does not load PyAV; decoding does."""
+"""The calls for one window. Importing this module does not load PyAV; decoding does."""
 
-import os
-from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
 from prefeat.common.arguments import check_count
-from prefeat.common.errors import InputError, UsageError
-from prefeat.processing.video.result import Window
+from prefeat.common.errors import UsageError
+from prefeat.common.packed import AnyFile
+from prefeat.processing.video.rule import Rule, Timeline, Window
 
 VIDEO_SUFFIXES = frozenset(
     {".3g2", ".3gp", ".f4v", ".m4v", ".mov", ".mp4", ".mkv", ".webm", ".m2ts", ".mts", ".ts"}
@@ -17,37 +16,40 @@ VIDEO_SUFFIXES = frozenset(
 
 
 def decode_window(
-    path: str | os.PathLike[str],
+    path: AnyFile,
     n: int,
     *,
+    start: float | None = None,
+    fps: float | None = None,
     stride: int = 1,
     spread: bool = False,
     stream: int | None = None,
     rotate: bool = True,
     strict: bool = False,
 ) -> Window:
-    """Decode the `n` central frames of a local file, with the same bits as a full decode gives.
+    """Decode `n` frames of a video, with the same bits as a full decode gives.
 
     Args:
-        path: The file.
+        path: A local file, or a row's `media`.
         n: How many frames.
-        stride: The distance between them.
-        spread: Space them evenly over the whole clip instead.
+        start: Begin with the frame that is on screen after this many seconds, and not around the centre.
+        fps: Take the frames that are on screen at this rate.
+        stride: Or take them this many frames apart.
+        spread: Or space them evenly over the whole clip.
         stream: Which video stream, counted from 0 without cover art.
         rotate: Turn and mirror frames as a player would.
         strict: Decode every frame, so that damage outside the window is an error too.
 
     Example:
-        decode_window("clip.mp4", 16, stride=2).frames  # uint8 [16, H, W, 3]
+        decode_window("clip.mp4", 16, start=2.5, fps=8).frames  # uint8 [16, H, W, 3]
     """
-    window_rule(n, stride=stride, spread=spread, stream=stream, rotate=rotate)
-    _require_pyav()
+    window_rule(n, start=start, fps=fps, stride=stride, spread=spread, stream=stream)
+    require_pyav()
     from prefeat.processing.video.decode import read_window
     from prefeat.processing.video.file import open_video
 
     with open_video(path, stream) as video:
-        choose = partial(window_indices, n=n, stride=stride, spread=spread)
-        return read_window(video, choose, rotate=rotate, strict=strict)
+        return read_window(video, Rule(n, stride, spread, fps, start), rotate=rotate, strict=strict)
 
 
 def window_indices(count: int, n: int, *, stride: int = 1, spread: bool = False) -> list[int]:
@@ -59,21 +61,18 @@ def window_indices(count: int, n: int, *, stride: int = 1, spread: bool = False)
     Example:
         window_indices(100, 4)  # [48, 49, 50, 51]
     """
-    window_rule(n, stride=stride, spread=spread)
-    count, n, stride = int(count), int(n), int(stride)
-    span = (n - 1) * stride + 1
-    if count < span:
-        need = f"at least {span} frames" + (f" for {n} at stride {stride}" if stride > 1 else "")
-        raise InputError(f"expected {need}, found {count}. Ask for a shorter window, or leave this clip out.")
-    if spread and n > 1:
-        # Rounds half up in integers, so that no float decides a frame.
-        return [(2 * i * (count - 1) + n - 1) // (2 * (n - 1)) for i in range(n)]
-    start = (count - span) // 2
-    return list(range(start, start + span, stride))
+    return Rule(n, stride, spread)(Timeline(int(count)))
 
 
 def window_rule(
-    n: int, *, stride: int = 1, spread: bool = False, stream: int | None = None, rotate: bool = True
+    n: int,
+    *,
+    start: float | None = None,
+    fps: float | None = None,
+    stride: int = 1,
+    spread: bool = False,
+    stream: int | None = None,
+    rotate: bool = True,
 ) -> dict[str, Any]:
     """Check the options, and describe as JSON all that decides a window's pixels but `decoder_versions`.
 
@@ -83,17 +82,8 @@ def window_rule(
     Example:
         contract = {"window": window_rule(64, stride=2), "decoder": decoder_versions()}
     """
-    check_count(n, "n")
-    check_count(stride, "stride")
-    if stream is not None:
-        check_count(stream, "stream", 0)
-    if spread and stride != 1:
-        raise UsageError(f"spread=True sets the spacing itself, but stride is {stride}. Give one of the two.")
-    return {
-        "frames": int(n),
-        "window": "spread" if spread else "central",
-        "stride": int(stride),
-        "stream": None if stream is None else int(stream),
+    return Rule(n, stride, spread, fps, start).describe() | {
+        "stream": None if stream is None else check_count(stream, "stream", 0),
         "rotation": "display" if rotate else "none",
         "colour": "rgb24 by the tagged matrix and range",
     }
@@ -105,12 +95,12 @@ def decoder_versions() -> dict[str, str]:
     Example:
         decoder_versions()["pyav"]  # "18.1.0"
     """
-    _require_pyav()
+    require_pyav()
     import av
 
     return {"pyav": av.__version__, "ffmpeg": av.ffmpeg_version_info}
 
 
-def _require_pyav() -> None:
+def require_pyav() -> None:
     if find_spec("av") is None:
         raise UsageError("decoding video needs PyAV: install prefeat's [video] extra")

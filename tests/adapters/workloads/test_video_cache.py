@@ -12,7 +12,7 @@ import av
 import numpy as np
 import pytest
 import torch
-from clips import write_clip
+from clips import all_frames, write_clip
 from tiny_models import save_video_model
 from torch.testing import assert_close
 from torch.utils.data import DataLoader
@@ -80,14 +80,6 @@ def path(tmp_path):
 @pytest.fixture
 def cache(path, teacher, manifest):
     return VideoCache(path, teacher, manifest)
-
-
-def all_frames(video):
-    converter = av.video.reformatter.VideoReformatter()
-    with av.open(video) as container:
-        container.streams.video[0].codec_context.thread_count = 1
-        frames = container.decode(video=0)
-        return np.stack([converter.reformat(f, format="rgb24", threads=1).to_ndarray() for f in frames])
 
 
 @torch.no_grad()

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import av
 import numpy as np
 import pytest
-from clips import CONTAINERS, pictures, write_clip
+from clips import CONTAINERS, LOSSLESS, pictures, write_clip
 
 from prefeat.common.errors import InputError, UsageError
 from prefeat.processing.video.window import (
@@ -22,8 +22,6 @@ from prefeat.processing.video.window import (
     window_indices,
     window_rule,
 )
-
-LOSSLESS = {"codec": "libx264rgb", "pix_fmt": "rgb24", "options": {"qp": "0"}}
 
 
 @pytest.fixture(scope="module")
@@ -126,8 +124,9 @@ def test_colour_follows_the_tags(tmp_path, params, rgb):
         96, 64
     )  # Y, then U, then V.
     with av.open(str(tmp_path / "a.h264"), "w") as container:
-        stream = container.add_stream("libx264", 25, options={"x264-params": f"qp=0:{params}"})
-        stream.width = stream.height = 64
+        stream = container.add_stream(
+            "libx264", 25, options={"x264-params": f"qp=0:{params}"}, width=64, height=64
+        )
         container.mux(stream.encode(av.VideoFrame.from_ndarray(planes, "yuv420p")) + stream.encode())
     np.testing.assert_allclose(decode_window(tmp_path / "a.h264", 1).frames[0, 9, 9], rgb, atol=3)
 
@@ -148,8 +147,7 @@ def add_stream(container, kind):
         sound.sample_rate = 8000
         return container.add_stream("aac", 8000, layout="mono"), [sound]
     codec, width, count = ("mjpeg", 16, 1) if kind in ("cover", "still") else ("mjpeg", kind, 10)
-    stream = container.add_stream(codec, 25)
-    stream.width, stream.height, stream.pix_fmt = width, 16, "yuvj420p"
+    stream = container.add_stream(codec, 25, width=width, height=16, pix_fmt="yuvj420p")
     if kind == "cover":
         stream.disposition = av.stream.Disposition.attached_pic
     planes = np.full((24, width), 128, np.uint8)

@@ -7,7 +7,7 @@ import av
 import numpy as np
 import pytest
 from av.video.reformatter import VideoReformatter
-from clips import write_clip
+from clips import UNEVEN_MS, write_clip
 
 from prefeat.common.errors import InputError
 from prefeat.processing.video import decode as video_decode
@@ -24,7 +24,6 @@ def x265(params):
     return {"codec": "libx265", "size": (64, 64), "options": {"x265-params": f"{common}:{params}"}}
 
 
-UNEVEN_MS = np.cumsum(np.random.default_rng(0).integers(5, 200, 50)).tolist()
 # Clips that must be decoded in part.
 PARTIAL = {
     "closed.mp4": x264("bframes=3"),
