@@ -70,7 +70,10 @@ _GROUPS: dict[str, dict[str, dict[str, Any]]] = {
         "tokens": {**_NUMBER, "help": "keep N evenly spaced tokens"},
     },
     "--model on videos": {
-        "frames": {**_NUMBER, "help": "the central N frames (default: the model's own number, or 8)"},
+        "frames": {**_NUMBER, "help": "the frames in a window (default: the model's own number, or 8)"},
+        "start": {"metavar": "SECONDS", "help": "where it begins (default: the `start` column, or centre)"},
+        "clips": {**_NUMBER, "help": "store N windows of each video, from its start to its end"},
+        "fps": {"type": float, "help": "take the frames that are on screen at this rate"},
         "stride": {**_NUMBER, "help": "take every Nth frame"},
         "spread": {**_FLAG, "help": "space the frames over the whole clip"},
         "stream": {**_NUMBER, "help": "which video stream, from zero"},

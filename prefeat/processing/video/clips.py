@@ -23,6 +23,7 @@ from prefeat.processing.video.window import VIDEO_SUFFIXES, decoder_versions, re
 Row = Mapping[str, Any]
 
 CENTRE = "centre"
+_PASS_OVER = f"pass over the column with --start {CENTRE} (start={CENTRE!r} in Python)."
 _BUILT_IN = "pyav"
 _CLOCK = re.compile(r"(?:(?P<hours>\d+):)?(?P<minutes>\d+):(?P<seconds>\d+(?:\.\d*)?)")
 
@@ -68,7 +69,7 @@ class Clips:
         decoder: Callable[[Any, int], Window] | None = None,
         decoder_name: str | None = None,
     ) -> None:
-        seconds: Any = None if start == CENTRE else start
+        seconds: Any = None if start in (None, CENTRE) else _seconds(start)
         timed = any(option is not None for option in (seconds, clips, fps))
         _check_decoder(
             decoder, decoder_name, built_in_options=timed or stream is not None or strict or not rotate
@@ -128,23 +129,32 @@ class Clips:
         from prefeat.processing.video.decode import is_cropped
         from prefeat.processing.video.file import open_video
 
-        with suppress(InputError), open_video(row["media"], self._stream) as video:
-            return is_cropped(video)
-        return False
+        try:
+            with open_video(row["media"], self._stream) as video:
+                return is_cropped(video)
+        except InputError as error:
+            if is_lasting(error):
+                return False
+            raise
 
     def _rule_of(self, row: Row) -> Rule:
         start = row.get("start") if self.optional_columns else None
         if self._clips and start is not None:
             raise InputError(
                 f"{row['media']}: its row has a start, but clips places the windows itself. Leave out clips, "
-                f"or pass over the column with --start {CENTRE} (start={CENTRE!r} in Python)."
+                f"or {_PASS_OVER}"
             )
         if self._clips:
             clip = check_count(row.get("clip"), "the row's clip", 0, self._clips - 1)
             return (
                 replace(self._rule, place=Fraction(clip, self._clips - 1)) if self._clips > 1 else self._rule
             )
-        return self._rule if start is None else replace(self._rule, start=_seconds(start, row["media"]))
+        if start is not None and not is_seconds(start := _seconds(start)):
+            raise InputError(
+                f"{row['media']}: expected a start in seconds from 0 on, or as H:MM:SS, found {start!r}. "
+                f"Correct it, or {_PASS_OVER}"
+            )
+        return self._rule if start is None else replace(self._rule, start=start)
 
     def _checked(self, window: Window, media: AnyFile) -> Window:
         try:
@@ -158,6 +168,11 @@ class Clips:
             raise InputError(f"{media}, decoded by {self.contract['name']!r}: {error}") from error
 
 
+def is_lasting(error: InputError) -> bool:
+    """Whether an error lies in the video's content, and not in the disk or the network."""
+    return not isinstance(error.__cause__, OSError) or type(error.__cause__).__module__ == "av.error"
+
+
 def checked_frames(frames: Any, n: int) -> NDArray[Any]:
     array = np.asarray(frames)
     if array.dtype not in (np.uint8, np.float32):
@@ -169,19 +184,15 @@ def checked_frames(frames: Any, n: int) -> NDArray[Any]:
     return array
 
 
-def _seconds(value: Any, media: AnyFile) -> float:
-    seconds = value
-    if isinstance(value, str) and (clock := _CLOCK.fullmatch(value.strip())):
-        seconds = 3600 * int(clock["hours"] or 0) + 60 * int(clock["minutes"]) + float(clock["seconds"])
-    elif isinstance(value, str):
-        with suppress(ValueError):
-            seconds = float(value)
-    if not is_seconds(seconds):
-        raise InputError(
-            f"{media}: expected a start in seconds from 0 on, or as H:MM:SS, found {value!r}. Correct it, "
-            f"or pass over the column with --start {CENTRE} (start={CENTRE!r} in Python)."
-        )
-    return float(seconds)
+def _seconds(value: Any) -> Any:
+    """The number that a text spells. Any other value stays as it is."""
+    if not isinstance(value, str):
+        return value
+    if clock := _CLOCK.fullmatch(value.strip()):
+        return 3600 * int(clock["hours"] or 0) + 60 * int(clock["minutes"]) + float(clock["seconds"])
+    with suppress(ValueError):
+        return float(value)
+    return value
 
 
 def _check_decoder(decoder: object, name: str | None, *, built_in_options: bool) -> None:

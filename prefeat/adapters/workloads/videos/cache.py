@@ -18,7 +18,7 @@ from prefeat.adapters.torch.collate import Batch, Sample, check_not_empty, stack
 from prefeat.adapters.torch.dataset import Dataset, is_batch
 from prefeat.adapters.torch.transfer import Device
 from prefeat.adapters.workloads.videos.manifest import declare_manifest, served_manifest
-from prefeat.adapters.workloads.videos.misses import Miss, decode_miss, is_lasting
+from prefeat.adapters.workloads.videos.misses import Miss, decode_miss
 from prefeat.common.arrays import to_torch
 from prefeat.common.errors import (
     ContractError,
@@ -33,6 +33,7 @@ from prefeat.common.fingerprints import FINGERPRINT_BYTES
 from prefeat.common.threads import default_threads, share_work
 from prefeat.processing.build.plan import BuildPlan
 from prefeat.processing.models.video import VideoTeacher
+from prefeat.processing.video.clips import is_lasting
 from prefeat.store import (
     Keys,
     Location,

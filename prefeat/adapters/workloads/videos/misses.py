@@ -52,8 +52,3 @@ def _decode(teacher: VideoTeacher, path: Path) -> Window:
         if not isinstance(error.__cause__, OSError):
             raise
     return teacher.decode(path)
-
-
-def is_lasting(error: InputError) -> bool:
-    """Whether an error of `decode_miss` lies in the clip's content, and not in the disk or the network."""
-    return not isinstance(error.__cause__, OSError) or type(error.__cause__).__module__ == "av.error"
