@@ -18,6 +18,7 @@ from prefeat.processing.models.vision import VisionTeacher, check_versions
 from prefeat.processing.teacher import Row
 from prefeat.processing.video import Clips, Window
 from prefeat.processing.video.clips import checked_frames
+from prefeat.processing.video.window import has_pyav
 from prefeat.store.schema import Stage
 
 if TYPE_CHECKING:
@@ -52,7 +53,12 @@ class VideoTeacher(VisionTeacher):
     _input = "videos"
 
     def __init__(
-        self, model: str | os.PathLike[str], *, frames: int | None = None, tokens: int | None = None, **options: Any
+        self,
+        model: str | os.PathLike[str],
+        *,
+        frames: int | None = None,
+        tokens: int | None = None,
+        **options: Any,
     ) -> None:
         window = {name: options.pop(name) for name in options.keys() & inspect.signature(Clips).parameters}
         super().__init__(model, **options)
@@ -100,8 +106,9 @@ class VideoTeacher(VisionTeacher):
         return self._pixels(self.decode(row["media"], **row).frames, row["media"])
 
     def edition(self, row: Row) -> str:
+        """Only a stage that was begun when crops were not applied has any. Telling them takes PyAV."""
         decoder = self.stage.contract["decoder"]
-        if "crop" in decoder or "crop" not in self._clips.contract:
+        if "crop" in decoder or "crop" not in self._clips.contract or not has_pyav():
             return ""
         question = [CROPPED, row["media"], decoder["stream"]]
         return CROPPED if remembered_flag(question, lambda: self._clips.is_cropped(row)) else ""
@@ -111,7 +118,9 @@ class VideoTeacher(VisionTeacher):
         stored, mine = super()._as_current(stored), self.stage.contract["decoder"]
         if not isinstance(theirs := stored.contract.get("decoder"), dict):
             return stored
-        decoder = {k: v for k, v in theirs.items() if k != "crop"} | {k: mine[k] for k in mine.keys() & {"crop"}}
+        decoder = {k: v for k, v in theirs.items() if k != "crop"} | {
+            k: mine[k] for k in mine.keys() & {"crop"}
+        }
         return stored.replace(contract={**stored.contract, "decoder": decoder})
 
     def _choose_frames(self, frames: int | None) -> int:

@@ -101,6 +101,10 @@ def decoder_versions() -> dict[str, str]:
     return {"pyav": av.__version__, "ffmpeg": av.ffmpeg_version_info}
 
 
+def has_pyav() -> bool:
+    return find_spec("av") is not None
+
+
 def require_pyav() -> None:
-    if find_spec("av") is None:
+    if not has_pyav():
         raise UsageError("decoding video needs PyAV: install prefeat's [video] extra")

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ import torch
 from prefeat.adapters.torch.collate import Batch, Sample, check_not_empty, stack_plain
 from prefeat.adapters.torch.dataset import Dataset, is_batch
 from prefeat.adapters.torch.transfer import Device
-from prefeat.adapters.workloads.videos.manifest import declare_manifest, served_manifest
+from prefeat.adapters.workloads.videos.manifest import Manifest, served_manifest
 from prefeat.adapters.workloads.videos.misses import Miss, decode_miss
 from prefeat.common.arrays import to_torch
 from prefeat.common.errors import (
@@ -31,14 +31,16 @@ from prefeat.common.errors import (
 )
 from prefeat.common.fingerprints import FINGERPRINT_BYTES
 from prefeat.common.threads import default_threads, share_work
+from prefeat.processing.build.items import input_fingerprint
 from prefeat.processing.build.plan import BuildPlan
+from prefeat.processing.inputs.rows import Rows
 from prefeat.processing.models.video import VideoTeacher
 from prefeat.processing.video.clips import is_lasting
+from prefeat.processing.video.window import has_pyav
 from prefeat.store import (
     Keys,
     Location,
     Store,
-    begin_record,
     find_labels,
     find_store,
     open,
@@ -107,17 +109,23 @@ class VideoCache(Dataset):
         pins = {"weights_sha256": weights_sha256, "contract_hash": contract_hash}
         if teacher is None and refresh:
             raise UsageError("refresh=True needs a teacher, to compute the features of changed videos")
+        self._plan: BuildPlan | None = None
         if teacher is None:
             store = store if isinstance(store, Store) else open(store)
             declared = _checked(stored_stage(store, stage).stage, pins)
             self._clips = served_manifest(store, declared.name, inputs)
         elif stage is None:
+            if inputs is None:
+                raise UsageError("a cache with a teacher needs a manifest, or a folder of videos")
             teacher = _copy_for(find_store(store), teacher)
-            declared = _checked(teacher.stage, pins)
-            store, self._clips = declare_manifest(BuildPlan(store, teacher, inputs))
+            self._plan = plan = BuildPlan(store, teacher, inputs)
+            declared = _checked(plan.stage, pins)
+            self._clips = Manifest(cast("Rows", plan.rows), plan.columns["case"], has_videos=True)
+            store = plan.declare()
+            plan.keep_table(store)
         else:
             raise UsageError("a teacher names its own stage: give stage= to the teacher, not to the cache")
-        self._teacher, self._refresh, self._loaded = teacher, refresh, False
+        self._refresh, self._loaded, self._has_pyav = refresh, False, has_pyav()
         self.contract_hash, self._stage = declared.contract_hash, declared.name
         (self._field,) = declared.fields
         self._positions = find_labels(store, "case", self._clips.ids)
@@ -192,13 +200,13 @@ class VideoCache(Dataset):
     def _look_up(self, index: int) -> Batch | str:
         """An item without its features, or the reason why the clip cannot be used."""
         try:
-            found, state = self._clips.fingerprint(index), self._state(index)
-            clip = _Clip(index, found or state.fingerprint)
+            state = self._state(index)
+            clip = _Clip(index, self._fingerprint(index, state.fingerprint))
             if state.status == Status.FAILED and state.fingerprint == clip.fingerprint:
                 return str(state.reason)
             if state.is_stale(clip.fingerprint) and not self._refresh:
                 raise stale_error(self._stage, [dict(self.keys[index])], 1)
-            if not (hit := state.is_current(clip.fingerprint)) and self._teacher is None:
+            if not (hit := state.is_current(clip.fingerprint)) and self._plan is None:
                 return "it is not in the cache, which has no teacher"
             miss = None if hit else self._decode(clip)
         except InputError as error:
@@ -206,12 +214,17 @@ class VideoCache(Dataset):
             return str(error)
         return self._clips.describe(index) | {"cache_key": self._cache_key(clip), "hit": hit, "miss": miss}
 
+    def _fingerprint(self, index: int, stored: bytes) -> bytes:
+        if self._plan is not None and self._has_pyav:  # A teacher may need it to tell a row's edition.
+            return input_fingerprint(self._teacher, self._plan.row(index))
+        return self._clips.fingerprint(index, stored)
+
     def _state(self, index: int) -> RecordState:
         return stage_of(self.store[self._field]).state([self._positions.item(index)])
 
     def _decode(self, clip: _Clip) -> Miss:
         try:
-            return decode_miss(self._require_teacher(), self._clips.path(clip.row))
+            return decode_miss(self._teacher, self._build.row(clip.row))
         except InputError as error:
             if is_lasting(error):
                 self._store([(clip, error)])
@@ -220,7 +233,7 @@ class VideoCache(Dataset):
     # Publishing: in the trainer.
 
     def fill(self, batch: Mapping[str, Any], device: Device | None = None) -> torch.Tensor:
-        """Compute and publish the batch's misses, and give all its features as [batch, block, ...].
+        """Compute and publish the batch's misses, and give all its features as [batch, ...].
 
         They are the stored bits. When this returns, every rank finds these clips stored.
 
@@ -250,18 +263,18 @@ class VideoCache(Dataset):
         Args:
             sample_id: The item's.
             cache_key: The item's.
-            features: [block, ...], as `fill` would give them.
+            features: As `fill` would give them for this clip.
         """
-        teacher, clip = self._require_teacher(), self._parse(sample_id, cache_key)
-        if len(features) != len(teacher.blocks):
+        teacher, clip = self._teacher, self._parse(sample_id, cache_key)
+        if tuple(features.shape) != (shape := self.store[self._field].shape[1:]):
             raise RefusedError(
-                f"the features of {sample_id!r} have the shape {tuple(features.shape)}, "
-                f"and the cache takes {self.store[self._field].shape[1:]}, with the blocks first"
+                f"the features of {sample_id!r} have the shape {tuple(features.shape)}, and the cache takes "
+                f"{shape}" + ", with the blocks first" * bool(teacher.blocks)
             )
         self._store([(clip, features)])
 
     def _compute(self, misses: Mapping[_Clip, Miss], device: torch.device) -> Iterable[_Outcome]:
-        teacher = self._require_teacher()
+        teacher = self._teacher
         left = [clip for clip in misses if not self._state(clip.row).is_current(clip.fingerprint)]
         for start in range(0, len(left), teacher.batch_size):
             clips = left[start : start + teacher.batch_size]
@@ -277,22 +290,29 @@ class VideoCache(Dataset):
         """With a new writer each time, which leaves no threads behind to trouble a fork."""
         with closing(stage_writer(self.store, self._stage)) as writer:
             for clip, outcome in outcomes:
-                at = [self._positions.item(clip.row)]
-                with begin_record(writer, at, clip.fingerprint, replace=self._refresh) as record:
+                (item,) = self._build.items([clip.row])
+                binding = item.binding(self._teacher)
+                if binding.fingerprint != clip.fingerprint and not isinstance(outcome, InputError):
+                    raise StaleError(
+                        f"{item.row['media']} has changed since it was decoded, so its features were not "
+                        "stored. Load the clip again"
+                    )
+                binding = binding._replace(fingerprint=clip.fingerprint)
+                with item._replace(replace=self._refresh).begin(writer, binding) as record:
                     if isinstance(outcome, InputError):
                         record.fail(str(outcome))
-                    elif self._clips.fingerprint(clip.row) == clip.fingerprint:
-                        self._require_teacher().put(record, outcome)
                     else:
-                        raise StaleError(
-                            f"{self._clips.path(clip.row)} has changed since it was decoded, so its features "
-                            "were not stored. Load the clip again"
-                        )
+                        self._teacher.put(record, outcome)
 
-    def _require_teacher(self) -> VideoTeacher:
-        if self._teacher is None:
+    @property
+    def _build(self) -> BuildPlan:
+        if self._plan is None:
             raise UsageError("this cache only serves. Give it a teacher and a manifest to add features")
-        return self._teacher
+        return self._plan
+
+    @property
+    def _teacher(self) -> VideoTeacher:
+        return cast("VideoTeacher", self._build.teacher)
 
     # A cache key holds all that it stands for, since the process that makes it is not the one that uses it.
 

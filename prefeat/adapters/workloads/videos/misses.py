@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import time
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import torch
 
 from prefeat.common.errors import InputError
 from prefeat.processing.models.video import VideoTeacher
+from prefeat.processing.teacher import Row
 from prefeat.processing.video import Window
 
 
@@ -33,22 +33,22 @@ class Miss:
         return floats.div_(255) if frames.dtype == torch.uint8 else floats
 
 
-def decode_miss(teacher: VideoTeacher, path: Path) -> Miss:
+def decode_miss(teacher: VideoTeacher, row: Row) -> Miss:
     started = time.perf_counter()
     try:
-        window = _decode(teacher, path)
+        window = _decode(teacher, row)
     except OSError as error:  # from a user's decoder
-        raise InputError(f"{path}: cannot be read ({error})") from error
+        raise InputError(f"{row['media']}: cannot be read ({error})") from error
     decode_s = time.perf_counter() - started
     frames = torch.from_numpy(np.require(window.frames, requirements=["C", "W"]))
     return Miss(frames, window.indices, window.count, decode_s, teacher.preprocess(window.frames))
 
 
-def _decode(teacher: VideoTeacher, path: Path) -> Window:
+def _decode(teacher: VideoTeacher, row: Row) -> Window:
     """FFmpeg reports some bad data as an I/O error, so such an error counts only if it comes twice."""
     try:
-        return teacher.decode(path)
+        return teacher.decode(row["media"], **row)
     except InputError as error:
         if not isinstance(error.__cause__, OSError):
             raise
-    return teacher.decode(path)
+    return teacher.decode(row["media"], **row)
