@@ -1,5 +1,6 @@
 from .adapters.export import export as export
 from .adapters.importing import import_files as import_files
+from .adapters.importing.features import import_features as import_features
 from .adapters.report import write_report as write_report
 from .adapters.split import split as split
 from .adapters.torch.dataset import Dataset as Dataset
