@@ -54,10 +54,11 @@ class Scripted(pf.Teacher):
     """`diary` is a folder. A row whose text is "wait" blocks until a file named "go" is in it."""
 
     columns = ("text",)
+    repeatable = False  # so that no check shows in the diary
 
     def __init__(self, diary, *, batch_size=1, per_shard=4, version=1, width=4, fits=None, leak=0.0):
         self.diary, self.batch_size, self.width = Path(diary), batch_size, width
-        self.fits, self.leak = fits, leak
+        self.fits, self.leak, self.fault = fits, leak, None
         fields = {"x": pf.Field("case", {"n": width}, "float32")}
         self.stage = pf.Stage(
             "s", per="case", fields=fields, contract={"version": version}, records_per_shard=per_shard
@@ -88,6 +89,8 @@ class Scripted(pf.Teacher):
 
     def extract(self, batch, records):
         self.log("batch", [row["case"] for row in batch])
+        if self.fault:
+            raise RuntimeError(self.fault)
         if self.fits is not None and len(batch) > self.fits:
             raise RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB")
         for row, record in zip(batch, records, strict=True):
@@ -100,7 +103,8 @@ class Scripted(pf.Teacher):
             case "crash":
                 os.kill(os.getpid(), signal.SIGKILL)
             case "gpu fault":
-                raise RuntimeError("CUDA error: device-side assert triggered")
+                self.fault = "CUDA error: CUBLAS_STATUS_EXECUTION_FAILED when calling `cublasSgemm`"
+                raise RuntimeError(self.fault)
             case "nan":
                 return record.put("x", np.full(self.width, np.nan, np.float32))
             case "forget":

@@ -22,11 +22,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("inputs", help="a folder, a CSV, TSV, JSONL or Parquet table, or a file of prompts")
     parser.add_argument("store", help="a folder, which is created if need be")
     parser.add_argument("--refresh", action="store_true", help="replace records whose input has changed")
+    parser.add_argument("--prune", action="store_true", help="drop the records that the inputs lack")
+    parser.add_argument("--append", action="store_true", help="keep the records that the inputs lack")
     parser.add_argument(
         "--dry-run", action="store_true", help="try a few records, and estimate size and time"
     )
     parser.add_argument(
         "--workers", type=int, metavar="N", help="default: one per GPU, or one; 0: no cluster"
+    )
+    parser.add_argument(
+        "--gpus-per-worker", type=int, default=1, metavar="N", help="for a model too large for one GPU"
+    )
+    parser.add_argument(
+        "--timeout",
+        type=float,
+        metavar="SECONDS",
+        help="fail a record that takes longer, and restart its worker",
     )
     parser.add_argument("--part", type=_part, metavar="I/N", help="build share I of N, counting from 0")
     add_scheduler(parser)
@@ -35,7 +46,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> Outcome:
     job = (args.store, chosen_teacher(args), chosen_inputs(args))
-    options = {"workers": args.workers, "device": args.device, "refresh": args.refresh}
+    options = {"workers": args.workers, "device": args.device, "gpus_per_worker": args.gpus_per_worker}
+    options |= {"refresh": args.refresh, "prune": args.prune, "append": args.append}
     if args.dry_run:
         return Outcome.of(dry_run(*job, **options))
-    return Outcome.of(build(*job, client=args.scheduler, part=args.part, **options))
+    return Outcome.of(build(*job, client=args.scheduler, part=args.part, timeout=args.timeout, **options))

@@ -56,6 +56,9 @@ class Teacher(ABC):
     repeatable: bool = True
     """Whether an input always gives the same values. A teacher that is random on purpose sets False."""
 
+    tolerance: float | None = None
+    """The relative error that rounding may cause. By default it is 0.02, or 0.1 in torch's half precision."""
+
     def choose_columns(self, available: Collection[str]) -> None:  # noqa: B027
         """Called first, with the inputs' columns and roles. It may set `columns` and `stage` to suit them."""
 
@@ -73,14 +76,14 @@ class Teacher(ABC):
         return ""
 
     def load(self, device: str) -> None:  # noqa: B027
-        """Load the model onto `device`, such as "cpu" or "cuda:0". Called once per worker."""
+        """Load the model onto `device`, such as "cpu", "cuda:0" or "auto" (all GPUs), once in each worker."""
 
     def length(self, row: Row) -> int:
-        """A cheap measure of a row's size. Rows of similar length share a batch."""
+        """A row's size, such as its tokens. Rows of like length share a batch. Runs as `prepare` does."""
         return 0
 
     def group(self, row: Row) -> Hashable:
-        """What the rows of one batch must have in common, such as an image's size."""
+        """What the rows of one batch must have in common, such as an image's size. Runs as `prepare` does."""
         return None
 
     def prepare(self, row: Row) -> Any:
@@ -88,5 +91,9 @@ class Teacher(ABC):
         return row
 
     @abstractmethod
-    def extract(self, batch: Sequence[Any], records: Sequence[Record]) -> None:
-        """Run the model on prepared inputs, and put every cell of `records[i]` from `batch[i]`."""
+    def extract(self, batch: Sequence[Any], records: Sequence[Record]) -> Mapping[str, Any] | None:
+        """Run the model on prepared inputs, and put every cell of `records[i]` from `batch[i]`.
+
+        It may return fields instead, each as a tensor [record, *other dimensions, *axes] or as a list with
+        an item for each record. It runs without gradients, autocast and TF32, unless it enables them.
+        """

@@ -6,14 +6,16 @@ a task that crashes its worker on to three more.
 
 from __future__ import annotations
 
+import asyncio
 import itertools
+import pickle
 import secrets
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
-from concurrent.futures import CancelledError
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError, wait
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -21,14 +23,17 @@ from distributed import Client, Future, KilledWorker, SchedulerPlugin
 from distributed.comm.core import CommClosedError
 
 from prefeat.common.errors import StorageError, UsageError
-from prefeat.processing.build.backlog import Assignment, Backlog
-from prefeat.processing.build.extract import Note
-from prefeat.processing.build.worker import TeacherPlugin, run_task
+from prefeat.processing.build.backlog import Assignment, Loss, Queue
+from prefeat.processing.build.extraction.tasks import Check, Job, Tally, Task
+from prefeat.processing.build.worker import Note, TeacherPlugin, run_task, start_loading
 from prefeat.processing.cluster.clients import TASKS_PER_WORKER, require_visible
-from prefeat.store import Store
 
 _POLL_S = 0.25
+_ANSWER_S = 2
 _RESTART_TIMEOUT_S = 120
+_MOST_STAND_INS = 100
+_BLAME_IF_VANISHED = 0.125
+"""For a worker that went with its nanny. That is pre-emption, unless a record kills whole containers."""
 
 
 class _Running(NamedTuple):
@@ -39,7 +44,7 @@ class _Running(NamedTuple):
     name: str
 
 
-class _Watch(SchedulerPlugin):
+class _Cleaner(SchedulerPlugin):
     """Takes the teacher off the workers if the client dies, or it would fill their GPUs for ever."""
 
     def __init__(self, client: str, job: str) -> None:
@@ -51,63 +56,93 @@ class _Watch(SchedulerPlugin):
             scheduler.loop.add_callback(scheduler.unregister_worker_plugin, None, self._job)
 
 
+async def _answers(address: str, dask_scheduler: Any) -> bool:
+    with suppress(OSError):
+        return bool(await asyncio.wait_for(dask_scheduler.rpc(address).identity(), _ANSWER_S))
+    return False
+
+
+def _task_name() -> str:
+    """Dask expects tasks whose names begin alike to take equally long."""
+    return f"extract-{secrets.randbits(64)}"
+
+
 class Dispatcher:
-    def __init__(self, client: Client, store: Store, backlog: Backlog, *, own_cluster: bool) -> None:
-        self._client, self._store, self._backlog, self._own_cluster = client, store, backlog, own_cluster
+    def __init__(self, client: Client, *, own_cluster: bool) -> None:
+        self._client, self._own_cluster = client, own_cluster
         self._name = f"prefeat-{secrets.token_hex(8)}"
         self._running: dict[Future[Any], _Running] = {}
+        self._stand_ins: list[Future[Any]] = []
         self._checked: set[str] = set()
+        self._lost: set[str] = set()
         self._woken = threading.Event()
         self._staffed_at = time.monotonic()
 
-    def run(self, device: str | None, show: Callable[..., None]) -> None:
+    @contextmanager
+    def engaged(self, job: Job, batches: int) -> Iterator[None]:
         """However this ends, the workers have committed their finished records and let go of the teacher."""
-        job = TeacherPlugin(self._store, self._backlog.plan.teacher, device, own_cluster=self._own_cluster)
-        self._workers()
+        client, plugin = self._client, TeacherPlugin(job, own_cluster=self._own_cluster)
         try:
-            self._client.register_plugin(_Watch(self._client.id, self._name), name=self._name)
-            self._client.register_plugin(job, name=self._name)
-            self._loop(show)
+            client.register_plugin(_Cleaner(client.id, self._name), name=self._name)
+            client.register_plugin(plugin, name=self._name)
+            if needed := list(client.nthreads())[:batches]:  # they load while one of them checks the teacher
+                client.run(start_loading, self._name, workers=needed, on_error="ignore")
+            yield
         except Exception as error:
-            if self._client.status == "running" and not isinstance(error, CommClosedError | CancelledError):
+            if client.status == "running" and not isinstance(error, CommClosedError | CancelledError):
                 raise
             raise StorageError(
                 f"lost the Dask scheduler ({error!r}). Committed records are safe: run the build again"
             ) from error
         finally:
-            if self._client.status == "running":
+            if client.status == "running":
                 self._withdraw()
 
     def _withdraw(self) -> None:
+        """Waits for workers that are committing, but not for one whose teacher hangs with the GIL."""
+        client: Any = self._client
         with suppress(OSError, ValueError):
-            self._client.unregister_scheduler_plugin(self._name)
-            self._client.unregister_worker_plugin(self._name)
-            self._client.cancel(list(self._running))
-            self._client.set_metadata(self._name, {})
+            client.unregister_scheduler_plugin(self._name)
+            call = client.scheduler.unregister_worker_plugin(name=self._name)
+            withdrawn = asyncio.run_coroutine_threadsafe(call, client.loop.asyncio_loop)
+            while wait([withdrawn], 1).not_done and all(map(self._answers, client.nthreads())):
+                pass
+            client.cancel([*self._running, *self._stand_ins])
+            client.set_metadata(self._name, {})
 
-    def _loop(self, show: Callable[..., None]) -> None:
-        backlog = self._backlog
-        while backlog or self._running:
+    def _answers(self, address: str) -> bool:
+        return bool(self._client.run_on_scheduler(_answers, address))
+
+    def work(self, queue: Queue, show: Callable[[list[Tally]], object]) -> None:
+        store = pickle.dumps((secrets.token_hex(8), queue.store))  # a worker opens it once for each queue
+        while queue.waiting or self._running:
             self._woken.clear()
-            workers = self._workers()
-            self._collect(workers)
-            show(*self._notes(*self._running.values()))
-            if backlog.hopeless and not self._running:
-                return
-            if not backlog.hopeless:
-                self._hand_out(workers)
-            if backlog or self._running:
+            workers = self._workers(queue)
+            self._collect(queue, workers)
+            self._hand_out(queue, workers, store)
+            self._ask_for_workers(queue.waiting * (not self._own_cluster))
+            show([note.tally for note in self._notes(*self._running.values()) if note and note.tally])
+            if queue.waiting or self._running:
                 self._woken.wait(_POLL_S)
 
-    def _notes(self, *tasks: _Running) -> list[Note]:
-        saved = self._client.get_metadata(self._name, {})
-        return [Note(*saved.get(task.slot, {}).get(task.name, ())) for task in tasks]
+    def _ask_for_workers(self, waiting: int) -> None:
+        """An adaptive cluster grows by its tasks, so some that can never run stand for those held back."""
+        wanted = min(waiting, _MOST_STAND_INS)
+        while len(self._stand_ins) < wanted:
+            self._stand_ins.append(self._client.submit(int, key=_task_name(), resources={self._name: 1}))
+        while len(self._stand_ins) > wanted:
+            self._stand_ins.pop().release()
 
-    def _workers(self) -> dict[str, int]:
+    def _notes(self, *tasks: _Running) -> list[Note | None]:
+        saved = self._client.get_metadata(self._name, {})
+        notes = [pickle.loads(saved[task.slot]) if task.slot in saved else None for task in tasks]
+        return [x if x and x.task == task.name else None for x, task in zip(notes, tasks, strict=True)]
+
+    def _workers(self, queue: Queue) -> dict[str, int]:
         """How many tasks each worker takes at once."""
         threads: dict[str, int] = self._client.nthreads()
-        if new := threads.keys() - self._checked:
-            require_visible(self._client, self._store, sorted(new))
+        if queue.store and not self._own_cluster and (new := threads.keys() - self._checked):
+            require_visible(self._client, queue.store, sorted(new))
             self._checked |= new
         if threads:
             self._staffed_at = time.monotonic()
@@ -115,18 +150,34 @@ class Dispatcher:
             raise UsageError("the build's workers died and did not restart")
         return {address: min(count, TASKS_PER_WORKER) for address, count in threads.items()}
 
-    def _collect(self, workers: dict[str, int]) -> None:
+    def _collect(self, queue: Queue, workers: dict[str, int]) -> None:
+        """Also takes the workers that are going out of `workers`."""
+        going = set()
         for future, running in list(self._running.items()):
             if running.worker in workers and not future.done():
                 continue
             tally = self._outcome(future, running) if future.done() else None
             del self._running[future]
             if tally is None:
-                (note,) = self._notes(running)
-                self._backlog.lost(running.assignment, note.settled, note.reach)
+                queue.lost(running.assignment, self._loss(queue, running))
             else:
-                self._backlog.came_back(running.assignment, tally)
+                queue.came_back(running.assignment, tally)
+            if tally is None or tally.stopped:
+                going.add(running.worker)
             future.release()
+        for worker in going:
+            workers.pop(worker, None)
+
+    def _loss(self, queue: Queue, running: _Running) -> Loss:
+        (note,) = self._notes(running)
+        tally = note.tally if note else None
+        if tally and tally.stopped:
+            return Loss(tally, 0)
+        if running.worker not in self._lost:
+            self._lost.add(running.worker)
+            queue.notes.lost_worker(str(tally.restart) if tally and tally.restart else "its process ended")
+        vanished = note is None or (note.nanny and not self._answers(note.nanny))
+        return Loss(tally, _BLAME_IF_VANISHED if vanished else 1)
 
     def _outcome(self, future: Future[Any], running: _Running) -> Any:
         """None if the worker died. Dask would wait for ever to recompute a result that went with it."""
@@ -141,24 +192,25 @@ class Dispatcher:
                 if running.worker not in self._client.nthreads():
                     return None
 
-    def _hand_out(self, workers: dict[str, int]) -> None:
-        backlog, slots = self._backlog, sum(workers.values())
+    def _hand_out(self, queue: Queue, workers: dict[str, int], store: bytes) -> None:
+        # The last tasks shrink so that all workers end together. One that will stay alone has no such need.
+        slots = 1 if self._own_cluster and len(workers) == 1 and not self._lost else sum(workers.values())
         load = Counter(running.worker for running in self._running.values())
         alone = {running.worker for running in self._running.values() if running.assignment.careful}
         for depth in range(TASKS_PER_WORKER):
             for worker, most in workers.items():
                 free = load[worker] == depth < most and worker not in alone
-                if not free or not backlog or (backlog.suspects and depth):
+                if not free or not queue.waiting or (queue.suspects and depth):
                     continue
-                assignment = backlog.take(slots)
-                self._submit(assignment, worker)
-                load[worker] += 1
-                alone |= {worker} if assignment.careful else set()
+                if assignment := queue.take(slots):
+                    self._submit(assignment, worker, store, queue.task(assignment))
+                    load[worker] += 1
+                    alone |= {worker} if assignment.careful else set()
 
-    def _submit(self, assignment: Assignment, worker: str) -> None:
-        name, taken = f"extract-{secrets.token_hex(8)}", {x.slot for x in self._running.values()}
+    def _submit(self, assignment: Assignment, worker: str, store: bytes, task: Task | Check) -> None:
+        packed = cloudpickle.dumps(task)  # or Dask would search every row for keys
+        name, taken = _task_name(), {running.slot for running in self._running.values()}
         slot = next(slot for slot in map(str, itertools.count()) if slot not in taken)
-        task = cloudpickle.dumps(self._backlog.task(assignment))  # or Dask would search every row for keys
-        future = self._client.submit(run_task, self._name, slot, task, key=name, workers=[worker])
+        future = self._client.submit(run_task, self._name, slot, store, packed, key=name, workers=[worker])
         future.add_done_callback(lambda _: self._woken.set())
         self._running[future] = _Running(assignment, worker, slot, name)

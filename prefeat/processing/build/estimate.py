@@ -6,23 +6,24 @@ import math
 import os
 import shutil
 import time
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 from tqdm import tqdm
 
 from prefeat.common.arrays import ceil_div
 from prefeat.common.progress import format_bytes
 from prefeat.common.results import Result
-from prefeat.processing.build.backlog import Failure
-from prefeat.processing.build.devices import gpus_for, worker_environments
-from prefeat.processing.build.extract import Task
+from prefeat.processing.build.devices import gpus_for, spread, worker_environments
+from prefeat.processing.build.extraction.extractor import Extractor
+from prefeat.processing.build.extraction.tasks import Job, Task
 from prefeat.processing.build.plan import BuildPlan, require_folder
-from prefeat.processing.build.scratch import sample, scratch
+from prefeat.processing.build.recompute import sample
+from prefeat.processing.build.report import Failure
+from prefeat.processing.build.work import Work
 from prefeat.processing.teacher import Teacher
 from prefeat.store import Location, StageLayout, Store, local_folder
-from prefeat.store.schema import Status
 
 
 @dataclass(frozen=True)
@@ -71,37 +72,52 @@ def dry_run(
     *,
     workers: int | None = None,
     device: str | None = None,
+    gpus_per_worker: int = 1,
     refresh: bool = False,
+    prune: bool = False,
+    append: bool = False,
 ) -> Estimate:
     """Estimate a build from a few of its records. The store is not created or changed."""
     require_folder(store)
     plan = BuildPlan(store, teacher, inputs)
-    numbers = np.arange(plan.count)
-    left = np.union1d(numbers[plan.status(numbers) != Status.DONE], plan.stale(numbers, allowed=refresh))
+    left = Work(plan, refresh=refresh, prune=prune, append=append).left
+    device = spread(device, gpus_per_worker)
     gpus = gpus_for(device)
-    count = len(worker_environments(workers or None, gpus))
+    count = len(worker_environments(workers or None, gpus, gpus_per_worker))
     free = _free_bytes(os.path.abspath(os.path.expanduser(local_folder(plan.location) or ".")))
     if not len(left):
         return Estimate(0, 0, [], 0, 0, 0, count, 0, free)
     chosen = sample(left, max(4, 2 * teacher.batch_size))
-    with scratch(plan, chosen, device) as (extractor, items):
+    with (
+        closing(Extractor(Job.of(plan, device))) as extractor,
+        extractor.runner.scratch(plan.items(chosen)) as (scratch, items),
+    ):
         started = time.monotonic()
-        tally = extractor.run(Task(items))
-        seconds, stored = time.monotonic() - started, extractor.store.info()["stages"][plan.stage.name]
+        tally = extractor.run(scratch, Task(items))
+        seconds, stored = time.monotonic() - started, scratch.info()["stages"][plan.stage.name]
     failures = [Failure(plan.key(chosen[at]), reason) for at, reason in sorted(tally.failures.items())]
     if not tally.built:
         return Estimate(len(left), len(chosen), failures, None, None, None, count, 0, free)
     scale = len(left) / tally.built
     sizes = (round(tally.raw_bytes * scale), round(stored["stored_bytes"] * scale))
     # The trial had all CPUs to itself, so only more GPUs make the build faster than it was.
-    seconds *= scale / max(1, min(count, len(gpus)))
-    return Estimate(len(left), len(chosen), failures, *sizes, seconds, count, _files(plan, len(left)), free)
+    seconds *= scale / max(1, min(count, len(gpus) // gpus_per_worker))
+    return Estimate(
+        len(left),
+        len(chosen),
+        failures,
+        *sizes,
+        seconds,
+        count,
+        _files(plan, len(left), tally.raw_bytes / tally.built),
+        free,
+    )
 
 
-def _files(plan: BuildPlan, records: int) -> int:
+def _files(plan: BuildPlan, records: int, record_bytes: float) -> int:
     sizes = {dim: len(plan.labels(dim)) for field in plan.stage.fields.values() for dim in field.dims}
     stored = plan.stored
-    layout = stored.layout if stored else StageLayout.choose(plan.stage, sizes)
+    layout = stored.layout if stored else StageLayout.choose(plan.stage, sizes, record_bytes)
     others = math.prod(sizes[dim] for dim in plan.stage.per[1:])
     shards = min(records, others * ceil_div(ceil_div(records, others), layout.records_per_shard))
     return shards * (len(layout.array_names) + 1)  # each has a commit too

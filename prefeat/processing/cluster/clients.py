@@ -13,13 +13,16 @@ from importlib.machinery import ModuleSpec
 from typing import Any
 
 import dask.config
-from distributed import Client, Nanny, Scheduler, Security, SpecCluster
+from distributed import Client, LocalCluster, Nanny, Scheduler, Security, SpecCluster
 
 from prefeat.common.errors import PrefeatError, StorageError, UsageError
 from prefeat.store import Store
 
 TASKS_PER_WORKER = 2
 """While one task holds the teacher, the other prepares its inputs or commits."""
+
+# Dask closes a nanny whose worker is away 15 s after a death, even if that is for another death.
+_PATIENCE = {"distributed.deploy.lost-worker-timeout": "1000d"}
 
 _TEACHER_SETTINGS: dict[str, Any] = {
     "distributed.worker.daemon": False,  # or a teacher could start no processes
@@ -30,6 +33,7 @@ _TEACHER_SETTINGS: dict[str, Any] = {
     "distributed.admin.tick.limit": "1h",
     "distributed.admin.system-monitor.interval": "1h",
     "distributed.admin.system-monitor.gil.enabled": False,
+    **_PATIENCE,
     "logging": {"distributed": "error"},
 }
 
@@ -90,7 +94,8 @@ def local_cluster(environments: Sequence[dict[str, str]]) -> Iterator[Client]:
 def connected(client: Client | str) -> Iterator[Client]:
     """The user's client, which stays open, or one of our own for a scheduler's address."""
     if isinstance(client, Client):
-        yield client
+        with dask.config.set(_PATIENCE if isinstance(client.cluster, LocalCluster) else {}):
+            yield client
         return
     try:
         own = Client(client, set_as_default=False)

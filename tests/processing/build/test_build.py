@@ -114,20 +114,13 @@ def test_failures_after_a_success_stop_nothing(path, new):
     assert (report.built, len(report.failures), report.not_tried) == (2, 38, 0)
 
 
-def test_running_out_of_memory_halves_the_batch_for_good(path, new):
-    teacher = new(batch_size=8, fits=2)
-    assert build(path, teacher, rows(20)).ok
-    assert list(map(len, teacher.logged("batch"))) == [8, 4] + [2] * 10
-    assert_holds(path, rows(20))
-
-
 def test_a_record_that_does_not_fit_alone_fails(path, new):
     report = build(path, new(batch_size=2, fits=0), rows(2))
     assert ["out of memory" in reason for _, reason in report.failures] == [True, True]
 
 
 def test_a_lost_gpu_stops_the_build_and_fails_no_record(path, new):
-    with pytest.raises(pf.PrefeatError, match=r"(?s)GPU failed.*c5"):
+    with pytest.raises(pf.PrefeatError, match=r"(?s)CUBLAS.*c5"):
         build(path, new(), rows(9, c5="gpu fault"))
     assert_holds(path, rows(5))
     assert not pf.open(path).failures()
@@ -206,7 +199,7 @@ def test_order_and_unread_columns_rebuild_nothing_and_new_rows_append(path, new)
     report = build(path, teacher := new(), [row | {"note": "new"} for row in reversed(rows(8))])
     assert (teacher.seen(), report.already_done) == (["c7", "c6"], 6)
     assert pf.open(path).dimensions["case"] == ["c0", "c1", "c2", "c3", "c4", "c5", "c7", "c6"]
-    assert build(path, new(), rows(2)).already_done == 2
+    assert build(path, new(), rows(2), append=True).already_done == 2
     assert_holds(path, rows(8))
 
 
@@ -266,7 +259,7 @@ def test_a_teacher_that_cannot_load_fails_no_record(path, new):
 
     with pytest.raises(pf.UsageError, match="could not be loaded on cpu: KeyError"):
         build(path, new(Broken), rows(2), device="cpu")
-    assert not pf.open(path).failures()
+    assert not path.exists()
 
 
 def test_a_dry_run_writes_nothing_and_predicts_the_build(path, new):

@@ -1,0 +1,1 @@
+"""Running a teacher in one process. Nothing here needs a scheduler."""
