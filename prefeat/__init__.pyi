@@ -19,6 +19,7 @@ from .common.errors import (
     StorageError as StorageError,
     UsageError as UsageError,
 )
+from .common.packed import PackedFile as PackedFile
 from .processing.build.run import build as build
 from .processing.copy import copy as copy
 from .processing.inputs import Inputs as Inputs

@@ -85,9 +85,17 @@ _MODEL_OPTIONS = [name for options in _GROUPS.values() for name in options]
 _INPUT_OPTIONS: dict[str, dict[str, Any]] = {
     **{
         f"{role}_column": {"metavar": "NAME", "help": f"the {role} column, if its name is unusual"}
-        for role in ("id", "media", "text")
+        for role in ("id", "media", "text", "messages")
     },
     "root": {"help": "where relative file names start (default: the table's folder)"},
+    "skip_invalid": {
+        "action": "store_true",
+        "help": "go on past blank, repeated and missing rows, and list them",
+    },
+    "quotes": {
+        "action": argparse.BooleanOptionalAction,
+        "help": "CSV, TSV: whether quotes enclose cells, or are text (default: told from the file)",
+    },
 }
 
 

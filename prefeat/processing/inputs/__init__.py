@@ -1,5 +1,5 @@
-"""From what users have (a folder, a table, Python rows) to checked rows with keys."""
+"""From what users have (a folder, a table, shards, Python rows) to checked rows with keys."""
 
-from prefeat.processing.inputs.rows import Inputs, Rows, load_rows
+from prefeat.processing.inputs.rows import Inputs, Peek, Rows, load_rows, peek
 
-__all__ = ["Inputs", "Rows", "load_rows"]
+__all__ = ["Inputs", "Peek", "Rows", "load_rows", "peek"]

@@ -1,132 +1,182 @@
-"""Read a file, a folder or Python rows as a table."""
+"""Read any source as one table: a file, a folder or pattern of media or of shards, or Python rows."""
 
+from __future__ import annotations
+
+import glob
+import json
 import os
-import sys
-from array import array
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
-from prefeat.common.errors import InputError, UsageError
-from prefeat.processing.inputs.delimited import read_delimited
-from prefeat.processing.inputs.folders import list_files
-from prefeat.processing.inputs.lines import filled_lines, input_errors, json_lines, refuse
-from prefeat.processing.inputs.raw import Columns, RawTable, loose, named, transpose
+from prefeat.common.errors import InputError
+from prefeat.processing.inputs import folders
+from prefeat.processing.inputs.archives import ENTRY
+from prefeat.processing.inputs.formats.columnar import read_arrow, read_parquet
+from prefeat.processing.inputs.formats.delimited import read_delimited
+from prefeat.processing.inputs.formats.python import read_python
+from prefeat.processing.inputs.formats.tars import read_tar
+from prefeat.processing.inputs.formats.texts import read_json, read_jsonl, read_lines
+from prefeat.processing.inputs.lines import CODECS, input_errors
+from prefeat.processing.inputs.raw import HEAD_ROWS, Places, RawTable, Reading
+from prefeat.processing.inputs.vectors import stacked
+
+# Where a folder has several kinds, the first is its data: beside tars, Parquet files only describe them.
+_READERS: dict[str, Callable[[Path, str, Reading], RawTable]] = {
+    ".tar": read_tar,
+    ".parquet": read_parquet,
+    ".arrow": read_arrow,
+    ".jsonl": read_jsonl,
+    ".csv": partial(read_delimited, usual=","),
+    ".tsv": partial(read_delimited, usual="\t"),
+    ".json": read_json,
+    ".txt": read_lines,
+}
+_ALIASES = {".tgz": ".tar", ".pq": ".parquet", ".feather": ".arrow", ".ndjson": ".jsonl"}
 
 
-@input_errors()
-def read_path(path: Path, *, known: Collection[str], bare: str, suffixes: Sequence[str]) -> RawTable:
-    """Read a table or list a folder.
+def read_table(source: Any, reading: Reading) -> tuple[RawTable, Path]:
+    """The table, and the folder that its relative file names start from."""
+    if not isinstance(source, str | os.PathLike):
+        table, root = read_python(source, reading), Path()
+    elif not os.fspath(source):
+        raise InputError("Expected the path of the inputs, found an empty string.")
+    else:
+        with input_errors(source):
+            table, root = _read_path(Path(os.path.expanduser(source)), reading)
+    for name, column in table.arrays.items():
+        if not isinstance(column, list) and column.type == ENTRY:
+            table.packed[name], table.arrays[name] = column, reading.archives.names(column)
+    return table, root
 
-    `known` holds column names by which a header is told from a title above it. `bare` names the one
-    column of a source that has no header.
-    """
-    known, suffixes = set(map(loose, known)), tuple(map(str.lower, suffixes))
+
+def _kind(name: str) -> str | None:
+    end = folders.ending(name)
+    if end in CODECS and end not in _ALIASES:
+        end = folders.ending(name[: -len(end)])
+    end = _ALIASES.get(end, end)
+    return end if end in _READERS else None
+
+
+def _read_path(path: Path, reading: Reading) -> tuple[RawTable, Path]:
     if path.is_dir():
-        return RawTable(str(path), {bare: list_files(path, suffixes)}, is_folder=True)
+        if shards := _saved_shards(path):
+            return _read_shards(path, path, shards, reading), path
+        return _read_folder(path, folders.list_files(path), reading), path
+    if glob.has_magic(str(path)) and not path.exists():
+        folder, names = folders.match_files(path)
+        if all(map(_kind, names)):
+            return _read_shards(path, folder, _of_one_kind(path, names, _READERS, reading), reading), folder
+        return _read_folder(
+            folder, sorted({*names, *folders.captions_beside(folder, names)}), reading
+        ), folder
     path.stat()  # A mistyped folder is reported as missing, not as an unknown format.
-    suffix = path.suffix.lower()
-    if suffix in (".csv", ".tsv"):
-        return read_delimited(path, "," if suffix == ".csv" else "\t", known)
-    if suffix in (".jsonl", ".ndjson"):
-        return _read_jsonl(path)
-    if suffix in (".parquet", ".pq"):
-        return _read_parquet(path)
-    if suffix == ".txt":
-        return _read_lines(path, bare, known)
-    if suffix in suffixes:
-        return RawTable(str(path.parent), {bare: [path.name]}, is_folder=True)
+    if kind := _kind(path.name):
+        return _READERS[kind](path, path.name, reading), path.parent
+    if folders.ending(path.name) in reading.suffixes:
+        names = [path.name, *folders.captions_beside(path.parent, [path.name])]
+        return _read_folder(path.parent, names, reading), path.parent
     raise InputError(
-        f"{path}: expected a folder, or a .csv, .tsv, .jsonl, .parquet or .txt file. "
+        f"{path}: expected a folder, or a .csv, .tsv, .jsonl, .json, .parquet, .arrow, .tar or .txt file. "
         "Save the table in one of these formats, under that ending."
     )
 
 
-def _read_lines(path: Path, bare: str, known: set[str]) -> RawTable:
-    texts = dict(filled_lines(path, refuse(path)))
-    # Spreadsheets save tab-separated tables as .txt. A prompt may hold commas, but hardly a tab.
-    number, first = next(iter(texts.items()), (0, ""))
-    if "\t" in first and known & set(map(loose, first.split("\t"))):
-        refuse(path)(number, "expected an input, found a header. Rename it to .tsv")
-    return RawTable(str(path), {bare: list(texts.values())}, array("q", texts))
-
-
-def _read_jsonl(path: Path) -> RawTable:
-    lines = array("q")
-
-    def rows() -> Iterator[dict[str, Any]]:
-        for number, row in json_lines(path, refuse(path)):
-            lines.append(number)
-            yield row
-
-    return RawTable(str(path), transpose(str(path), rows()), lines)
-
-
-def _read_parquet(path: Path) -> RawTable:
+def _saved_shards(folder: Path) -> list[str]:
+    """The files of a data set that `save_to_disk` wrote. Others may lie beside them, from a later `map`."""
     try:
-        return _from_arrow(str(path), pq.ParquetFile(path).read())
-    except (pa.ArrowException, OSError, ValueError) as error:
-        raise InputError(f"{path}: cannot be read as Parquet ({error}). Write it again.") from error
-
-
-def _from_arrow(name: str, table: Any) -> RawTable:
-    return RawTable(name, named(name, table.column_names, (column.to_pylist() for column in table.columns)))
-
-
-def read_python(source: Any, *, bare: str, bare_paths: str) -> RawTable:
-    """Read rows, columns or a data frame. `bare` and `bare_paths` name a list of strings and one of paths."""
-    if "pandas" in sys.modules and isinstance(source, sys.modules["pandas"].DataFrame):
-        columns = _from_pandas(source)
-    elif isinstance(source, Mapping):
-        columns = _from_columns(source)
-    elif hasattr(source, "__arrow_c_stream__") and hasattr(source, "schema"):
-        return _from_arrow("inputs", pa.table(source))
-    elif isinstance(source, Iterable) and not isinstance(source, bytes):
-        columns = _from_rows(list(source), bare, bare_paths)
-    else:
-        raise UsageError(f"Expected the inputs as a path, rows or columns, found {type(source).__name__}.")
-    return RawTable("inputs", {name: _plain(values) for name, values in columns.items()})
-
-
-def _from_pandas(frame: Any) -> Columns:
-    levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
-    frame = frame.reset_index(level=levels) if levels else frame
-    values = [column.astype(object).where(column.notna(), None).tolist() for _, column in frame.items()]
-    return named("inputs", frame.columns, values)
-
-
-def _from_columns(columns: Mapping[Any, Any]) -> Columns:
-    for name, column in columns.items():
-        if isinstance(column, str | bytes | Mapping) or not isinstance(column, Iterable):
+        if (folder / "dataset_dict.json").is_file():
+            splits = json.loads((folder / "dataset_dict.json").read_bytes())["splits"]
+            if len(splits) == 1:
+                return [f"{splits[0]}/{name}" for name in _saved_shards(folder / splits[0])]
             raise InputError(
-                f"inputs: expected a list of values for the column {name!r}, found {type(column).__name__}. "
-                "Put a single row in a list."
+                f"{folder}: has the splits {splits}. Give the folder of one: {folder / splits[0]}"
             )
-    lists = named("inputs", columns, map(list, columns.values()))
-    lengths = {name: len(values) for name, values in lists.items()}
-    if len(set(lengths.values())) > 1:
-        raise InputError(f"inputs: expected columns of one length, found {lengths}.")
-    return lists
-
-
-def _from_rows(rows: list[Any], bare: str, bare_paths: str) -> Columns:
-    if rows and isinstance(rows[0], str | os.PathLike | None):
-        return named("inputs", [bare_paths if isinstance(rows[0], os.PathLike) else bare], [rows])
-    if not all(issubclass(kind, Mapping) for kind in set(map(type, rows))):
-        index = next(i for i, row in enumerate(rows) if not isinstance(row, Mapping))
+        if (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file():
+            return [
+                file["filename"] for file in json.loads((folder / "state.json").read_bytes())["_data_files"]
+            ]
+    except (json.JSONDecodeError, LookupError, TypeError) as error:
         raise InputError(
-            f"inputs, row {index + 1}: expected rows that are all dicts, all strings or all paths, "
-            f"found {type(rows[index]).__name__}."
+            f"{folder}: cannot be read as a saved data set ({error!r}). Save it again."
+        ) from error
+    return []
+
+
+def _read_folder(folder: Path, names: list[str], reading: Reading) -> RawTable:
+    """Its media, or else its shards."""
+    captions = folders.find_captions(names)
+    if reading.suffixes:
+        media = [name for name in names if name.lower().endswith(reading.suffixes)]
+    elif reading.any_file:
+        texts = set(captions.values()) if reading.needs_text else set()
+        media = [name for name in names if name not in texts]
+    else:
+        endings = set(map(folders.ending, captions))
+        media = [name for name in names if folders.ending(name) in endings] if endings else []
+    if media:
+        if len(media) < len(names):
+            _note_others(folder, names, {*media, *(captions[x] for x in media if x in captions)}, reading)
+        return folders.files_table(folder, _head(media) if reading.head else media, captions, reading)
+    if shards := _of_one_kind(folder, names, [kind for kind in _READERS if kind != ".txt"], reading):
+        return _read_shards(folder, folder, shards, reading)
+    if reading.suffixes:
+        found = ", ".join(sorted(set(map(folders.ending, names)) - {""})[:8]) or "no endings"
+        raise InputError(
+            f"{folder}: expected files ending in {', '.join(reading.suffixes)}, found none. "
+            f"It has {found}: check the teacher's kind, which --frames makes video."
         )
-    return transpose("inputs", iter(rows))
+    return folders.files_table(folder, names, {}, reading)
 
 
-def _plain(values: list[Any]) -> list[Any]:
-    """NumPy's scalars as Python's own."""
-    if not any(issubclass(kind, np.generic) for kind in set(map(type, values))):
-        return values
-    return [value.item() if isinstance(value, np.generic) else value for value in values]
+def _head(names: list[str]) -> list[str]:
+    """The first, and one of each ending."""
+    return sorted({*names[:HEAD_ROWS], *{folders.ending(name): name for name in names}.values()})
+
+
+def _of_one_kind(source: Path, names: list[str], kinds: Collection[str], reading: Reading) -> list[str]:
+    found = list(map(_kind, names))
+    best = next((kind for kind in kinds if kind in found), "")
+    if shards := [name for name, kind in zip(names, found, strict=True) if kind == best]:
+        _note_others(source, names, set(shards), reading)
+    return shards
+
+
+def _note_others(source: Path, names: list[str], used: set[str], reading: Reading) -> None:
+    if others := [name for name in names if name not in used]:
+        reading.notes.append(
+            f"{source}: passed over {len(others):,} file(s): {folders.count_endings(others)}."
+        )
+
+
+def _read_shards(source: Path, folder: Path, names: list[str], reading: Reading) -> RawTable:
+    """One table, with a column that says which shard each row is from."""
+    tables = {}
+    for name in names:
+        with input_errors(folder / name):
+            if table := _READERS[_kind(name) or ".arrow"](folder / name, name, reading):
+                tables[name] = table
+        if tables and reading.head:
+            break
+    counts = list(map(len, tables.values()))
+    whole = RawTable(
+        str(source),
+        stacked([table.arrays for table in tables.values()], counts),
+        Places([replace(table.places.parts[0], shard=name) for name, table in tables.items()]),
+        next((table.header_line for table in tables.values()), None),
+        roles={role: name for table in tables.values() for role, name in table.roles.items()},
+        repeated={name for table in tables.values() for name in table.repeated},
+    )
+    shards = [name.encode(errors="backslashreplace").decode() for name in tables]
+    numbers = np.repeat(np.arange(len(shards), dtype=np.int32), counts)
+    if tables and not whole.matches(["shard"]):
+        whole.arrays["shard"] = pa.chunked_array([pa.DictionaryArray.from_arrays(numbers, shards)])
+        whole.added.add("shard")
+    if len(names) > 1:
+        reading.notes.append(f"{source}: read {len(names):,} shards, from {names[0]} to {names[-1]}.")
+    return whole

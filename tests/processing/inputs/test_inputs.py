@@ -9,7 +9,7 @@ import pytest
 
 import prefeat as pf
 from prefeat.common.errors import InputError, UsageError
-from prefeat.processing.inputs.checks import LIST_FOLDER_FROM_NAMES
+from prefeat.processing.inputs.files import LIST_FOLDER_FROM_NAMES
 from prefeat.processing.inputs.rows import Inputs, load_rows
 
 OPENVID = (

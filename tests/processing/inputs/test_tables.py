@@ -8,7 +8,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from prefeat.common.errors import InputError, UsageError
-from prefeat.processing.inputs.tables import read_path, read_python
+from prefeat.processing.inputs.raw import Reading
+from prefeat.processing.inputs.tables import read_table
 
 CLEAN = 'id,video,caption\n007,a.mp4,"A cat, ""asleep""\nat 家"\n8,b.mp4,NA\n'
 COLUMNS = {"id": ["007", "8"], "video": ["a.mp4", "b.mp4"], "caption": ['A cat, "asleep"\nat 家', "NA"]}
@@ -17,7 +18,12 @@ COLUMNS = {"id": ["007", "8"], "video": ["a.mp4", "b.mp4"], "caption": ['A cat, 
 def read(path, content=None, suffixes=()):
     if content is not None:
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-    return read_path(path, known=("id", "video", "caption"), bare="bare", suffixes=suffixes)
+    reading = Reading({"id", "video", "caption"}, "bare", "bare", tuple(suffixes), any_file=True)
+    return read_table(path, reading)[0]
+
+
+def line_numbers(table):
+    return [int(table.places[row].removeprefix("line ")) for row in range(len(table))]
 
 
 def delimited(delimiter):
@@ -50,7 +56,7 @@ SAVED = {
 def test_a_table_as_people_save_it_equals_the_clean_one(tmp_path, name):
     content, lines = SAVED[name]
     table = read(tmp_path / "t.CSV", content)
-    assert (table.columns, list(table.lines)) == (COLUMNS, lines)
+    assert (table.columns, line_numbers(table)) == (COLUMNS, lines)
 
 
 @pytest.mark.parametrize(("suffix", "delimiter"), [("csv", ","), ("csv", ";"), ("tsv", "\t")])
@@ -62,7 +68,7 @@ def test_any_text_survives_with_its_line(tmp_path, suffix, delimiter):
         csv.writer(file, delimiter=delimiter).writerows([("id", "caption"), *enumerate(captions)])
     table = read(path)
     assert table.columns["caption"] == captions
-    assert list(np.diff(table.lines)) == [1 + caption.count("\n") for caption in captions[:-1]]
+    assert list(np.diff(line_numbers(table))) == [1 + caption.count("\n") for caption in captions[:-1]]
 
 
 def test_a_long_cell_is_read_and_the_csv_limit_is_put_back(tmp_path):
@@ -87,12 +93,11 @@ def test_names_that_differ_in_case_alone_stay_apart(tmp_path):
     [
         ("t.csv", 'id,caption\n1,ok\n2,"open\n3,b\n', "line 3: a cell opens with a quote"),
         ("t.csv", 'id,caption\n1,"open\n2,"b"\n', "line 2: a cell opens with a quote"),
-        ("t.tsv", 'id\tcaption\n1\t"Hi", she said\n', "line 2: a cell opens with a quote"),
+        ("t.csv", 'id,caption\n1,"Hi" she said\n', "line 2: a cell opens with a quote.*--no-quotes"),
         ("t.csv", 'id,caption\n1,"a\nb"\n2,a cat, asleep\n', "line 4: expected the 2 .* found 3.*Quote"),
         ("t.csv", "id,caption,\n1,a cat, asleep\n", "line 2: expected the 2 .* found 3"),
         ("t.csv", "caption\na cat, asleep\n", "line 2: expected the 1 .* found 2"),
         ("t.csv", "id,video,caption\n1,a.m", "line 2: expected the 3 .* found 2"),
-        ("t.csv", "id,caption,caption\n1,a,b\n", "more than one column is named 'caption'"),
         ("t.csv", ("id,caption\n" + "1,a\n" * 9000 + "2,café").encode("cp1252"), "line 9002: .* UTF-8"),
         ("t.csv", CLEAN.encode("utf-16"), "line 1: expected UTF-8"),
         ("t.txt", "a cat\n".encode("utf-16-le"), "line 1: expected UTF-8"),
@@ -114,7 +119,7 @@ def test_a_broken_file_is_refused_with_the_cause(tmp_path, name, content, messag
 
 def test_jsonl_keeps_each_value_as_written(tmp_path):
     table = read(tmp_path / "t.jsonl", f'\ufeff{{"ID": 1, "n": {10**30}}}\r\n\r\n{{"ID": 2, "n": Infinity}}')
-    assert (table.columns, list(table.lines)) == ({"id": [1, 2], "n": [10**30, float("inf")]}, [1, 3])
+    assert (table.columns, line_numbers(table)) == ({"id": [1, 2], "n": [10**30, float("inf")]}, [1, 3])
 
 
 def test_a_key_that_starts_late_is_null_above(tmp_path):
@@ -125,13 +130,13 @@ def test_a_key_that_starts_late_is_null_above(tmp_path):
 
 def test_a_text_file_is_split_at_line_ends_alone(tmp_path):
     table = read(tmp_path / "p.txt", '\ufeffa, "b" \r\n\r\n# c\u2028d\n')
-    assert (table.columns, list(table.lines)) == ({"bare": ['a, "b"', "# c\u2028d"]}, [1, 3])
+    assert (table.columns, line_numbers(table)) == ({"bare": ['a, "b"', "# c\u2028d"]}, [1, 3])
 
 
 def test_parquet(tmp_path):
     pq.write_table(pa.table(COLUMNS), tmp_path / "t.parquet", row_group_size=1)
     table = read(tmp_path / "t.parquet")
-    assert (table.columns, table.place(1)) == (COLUMNS, "row 2")
+    assert (table.columns, table.places[1]) == (COLUMNS, "row 2")
 
 
 def test_a_folder_is_sorted_recursive_and_follows_links_without_looping(tmp_path):
@@ -140,14 +145,17 @@ def test_a_folder_is_sorted_recursive_and_follows_links_without_looping(tmp_path
         (tmp_path / name).touch()
     (tmp_path / "in/a/loop").symlink_to(tmp_path / "in")
     (tmp_path / "in/link").symlink_to(tmp_path / "out")
-    assert read(tmp_path / "in", suffixes=[".mp4"]).columns == {"bare": ["a/z.mp4", "b.MP4", "link/c.mp4"]}
+    assert read(tmp_path / "in", suffixes=[".mp4"]).columns == {
+        "bare": ["a/z.mp4", "b.MP4", "link/c.mp4"],
+        "class": ["a", None, "link"],
+    }
     assert len(read(tmp_path / "in")) == 4
     with pytest.raises(InputError, match=r"ending in \.png, found none"):
         read(tmp_path / "in", suffixes=[".png"])
 
 
 def python(source):
-    return read_python(source, bare="text", bare_paths="media").columns
+    return read_table(source, Reading(set()))[0].columns
 
 
 def test_python_sources_agree():
