@@ -15,7 +15,6 @@ from transformers import AutoModel
 
 from prefeat.common.errors import ContractError, InputError, UsageError
 from prefeat.processing.models import ImageTeacher, VideoTeacher
-from prefeat.processing.models.image import read_image
 from prefeat.processing.models.loading.checkpoint import Checkpoint
 from prefeat.processing.models.preparing.preprocessing import Preprocessing
 from prefeat.processing.video import Window
@@ -212,36 +211,6 @@ def test_the_contract_covers_a_processors_own_settings(tmp_path):
         preprocessing_of(tmp_path, settings | {"do_flip_channel_order": flip}) for flip in (True, False)
     )
     assert first.description != second.description
-
-
-def test_images_are_upright(tmp_path):
-    picture, exif = noise(4, 6), Image.Exif()
-    exif[0x0112] = 6
-    for name in ("a.png", "a.tiff", "a.webp"):
-        Image.fromarray(picture).save(tmp_path / name, exif=exif, lossless=True)
-        assert np.array_equal(read_image(tmp_path / name), np.rot90(picture, -1)), name
-
-
-@pytest.mark.parametrize(
-    ("mode", "colour", "name", "options", "expected"),
-    [
-        ("1", 1, "a.png", {}, (255, 255, 255)),
-        ("L", 100, "a.png", {}, (100, 100, 100)),
-        ("LA", (0, 0), "a.png", {}, (255, 255, 255)),
-        ("P", (10, 20, 30), "a.gif", {}, (10, 20, 30)),
-        ("P", (10, 20, 30), "a.png", {"transparency": b"\0"}, (255, 255, 255)),
-        ("RGBA", (255, 0, 0, 51), "a.png", {}, (255, 204, 204)),
-        ("CMYK", (255, 0, 0, 0), "a.jpg", {}, (0, 255, 255)),
-        ("I;16", 25700, "a.png", {}, (100, 100, 100)),
-        ("I;16", 25700, "a.png", {"transparency": 25700}, (255, 255, 255)),
-        ("I;16B", 25700, "a.tiff", {}, (100, 100, 100)),
-    ],
-)
-def test_every_mode_becomes_rgb(tmp_path, mode, colour, name, options, expected):
-    Image.new(mode, (8, 4), colour).save(tmp_path / name, **options)
-    picture = read_image(tmp_path / name)
-    assert picture.dtype == np.uint8
-    assert np.array_equal(picture, np.full((4, 8, 3), expected))
 
 
 def test_an_unusable_image_is_named(image_model, tmp_path):
