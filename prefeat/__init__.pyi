@@ -25,8 +25,10 @@ from .processing.copy import copy as copy
 from .processing.inputs import Inputs as Inputs
 from .processing.models import (
     ImageTeacher as ImageTeacher,
+    LatentTeacher as LatentTeacher,
     ModuleTeacher as ModuleTeacher,
     TextTeacher as TextTeacher,
+    VideoLatentTeacher as VideoLatentTeacher,
     VideoTeacher as VideoTeacher,
 )
 from .processing.teacher import Teacher as Teacher

@@ -68,6 +68,10 @@ _GROUPS: dict[str, dict[str, dict[str, Any]]] = {
     },
     "--model on images and videos": {
         "tokens": {**_NUMBER, "help": "keep N evenly spaced tokens"},
+        "resolution": {**_NUMBER, "help": "crop to aspect-ratio buckets of about N x N; a VAE needs it"},
+        "bucket_step": {**_NUMBER, "help": "a bucket's sides are multiples of N (default: 64)"},
+        "max_aspect": {"type": float, "metavar": "X", "help": "of a bucket; 1 gives squares (default: 4)"},
+        "flip": {**_FLAG, "help": "with --resolution: store the mirrored crop too"},
     },
     "--model on videos": {
         "frames": {**_NUMBER, "help": "the frames in a window (default: the model's own number, or 8)"},

@@ -7,19 +7,23 @@ from typing import Any
 
 from prefeat.common.errors import InputError, UsageError
 from prefeat.processing.inputs.rows import load_rows
-from prefeat.processing.models.base import ModelTeacher
+from prefeat.processing.models.base import NamedTeacher
 from prefeat.processing.models.image import ImageTeacher
+from prefeat.processing.models.latents import LatentTeacher, VideoLatentTeacher, is_autoencoder
 from prefeat.processing.models.loading.checkpoint import Checkpoint
 from prefeat.processing.models.text import TextTeacher
 from prefeat.processing.models.video import VideoTeacher
 
-_MEDIA: dict[str, type[ModelTeacher]] = {"video": VideoTeacher, "image": ImageTeacher}
+_MEDIA: dict[str, type[NamedTeacher]] = {"video": VideoTeacher, "image": ImageTeacher}
+_LATENTS: dict[str, type[NamedTeacher]] = {"video": VideoLatentTeacher, "image": LatentTeacher}
 
 
 def teacher_class(
     model: str, inputs: Any, *, kind: str | None = None, revision: str | None = None
-) -> type[ModelTeacher]:
+) -> type[NamedTeacher]:
     """`kind` is "video", "image" or "text". Without it, the model and the files' endings tell."""
+    if kind != "text" and is_autoencoder(model, revision):
+        return _LATENTS[kind or _media_kind(inputs)]
     if kind is None and not _sees_pixels(Checkpoint(model, revision=revision)):
         kind = "text"
     return (_MEDIA | {"text": TextTeacher})[kind or _media_kind(inputs)]

@@ -103,7 +103,7 @@ class VideoTeacher(VisionTeacher):
         return self._preprocessing(checked_frames(frames, self.frames))
 
     def prepare(self, row: Row) -> Tensor:
-        return self._pixels(self.decode(row["media"], **row).frames, row["media"])
+        return self._pixels(self.decode(row["media"], **row).frames, row)
 
     def edition(self, row: Row) -> str:
         """Only a stage that was begun when crops were not applied has any. Telling them takes PyAV."""

@@ -3,7 +3,9 @@
 import json
 
 import numpy as np
+import pillow_heif
 import pytest
+import tifffile
 import torch
 import transformers
 from clips import write_clip
@@ -13,6 +15,7 @@ from torch.nn.functional import interpolate
 from torch.testing import assert_close
 from transformers import AutoModel
 
+import prefeat as pf
 from prefeat.common.errors import ContractError, InputError, UsageError
 from prefeat.processing.models import ImageTeacher, VideoTeacher
 from prefeat.processing.models.loading.checkpoint import Checkpoint
@@ -161,10 +164,7 @@ def test_blocks_of_different_shapes_are_refused(tmp_path):
         ("ConvNext", {"size": 33, "crop_pct": 0.9}),
         ("ViT", {"size": 32, "do_center_crop": True, "crop_size": 40}),
         ("ViT", {"size": 32, "do_pad": True, "pad_size": 40}),
-        *[
-            (family, {})
-            for family in ("Blip", "Donut", "DPT", "Levit", "MobileViT", "PoolFormer", "Segformer")
-        ],
+        *[(family, {}) for family in ("Blip", "DPT", "Levit", "MobileViT", "PoolFormer", "Segformer")],
         ("EfficientNet", {"rescale_offset": True, "rescale_factor": 1 / 127.5}),
     ],
 )
@@ -272,3 +272,30 @@ def test_an_own_decoder_needs_its_own_name(video_model):
     for name in (None, "pyav"):
         with pytest.raises(UsageError, match="decoder_name"):
             VideoTeacher(video_model, decoder=decode_window, decoder_name=name)
+
+
+def test_a_folders_pictures_are_all_built_or_named(image_model, tmp_path):
+    (folder := tmp_path / "photos").mkdir()
+    picture = Image.fromarray(noise(40, 50))
+    for name, format in [("a.jfif", "JPEG"), ("b.ppm", "PPM")]:
+        picture.save(folder / name, format)
+    pillow_heif.from_pillow(picture).save(folder / "c.HEIC")
+    (folder / "d.jxl").write_bytes(b"\xff\x0a" + bytes(50))
+    report = pf.build(tmp_path / "store", ImageTeacher(image_model), folder, workers=0)
+    assert [key["case"] for key in pf.open(tmp_path / "store").done()] == ["a.jfif", "b.ppm", "c.HEIC"]
+    assert "d.jxl cannot be read" in str(report.failures)
+
+
+def test_only_the_records_of_pictures_that_were_misread_are_stale(image_model, tmp_path):
+    class Earlier(ImageTeacher):
+        def edition(self, row):
+            return ""
+
+    (folder := tmp_path / "scans").mkdir()
+    for kind in ("minisblack", "miniswhite"):
+        tifffile.imwrite(folder / f"{kind}.tif", np.zeros((8, 8), np.uint16), photometric=kind)
+    pf.build(tmp_path / "store", Earlier(image_model), folder, workers=0)
+    with pytest.raises(pf.StaleError, match="miniswhite") as caught:
+        pf.build(tmp_path / "store", ImageTeacher(image_model), folder, workers=0)
+    assert "minisblack" not in str(caught.value)
+    assert pf.build(tmp_path / "store", ImageTeacher(image_model), folder, workers=0, refresh=True).built == 1

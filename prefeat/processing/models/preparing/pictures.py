@@ -30,6 +30,9 @@ _UNREADABLE = ".dcm .emf .eps .exr .hdr .jxl .jxr .ps .svg .wmf"
 IMAGE_SUFFIXES = tuple(sorted(f"{_PILLOWS} {_HEIFS} {_CAMERA_RAWS} {_UNREADABLE}".split()))
 """Those that cannot be read are among them, so that such a picture fails by name and is not left out."""
 
+DECODER = {"name": "pillow", "orientation": "exif", "background": "white"}
+"""For a contract."""
+
 # Pillow only recognises these, or runs another program on them.
 _NOT_DECODED = ("BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF")
 _UNSIGNED_16_BITS = ("HEIF", "JPEG2000", "PNG", "PPM", "TIFF")
@@ -88,7 +91,7 @@ def _from_picture(media: AnyFile, take: Callable[[Image], T]) -> T:
             file.seek(0)
             stripped = strip_metadata(file.read())
         image = _open(io.BytesIO(stripped.data))
-        image.info |= stripped.info
+        image.info.update(stripped.info.items())
         return take(image)
     except MemoryError:
         raise
@@ -98,10 +101,10 @@ def _from_picture(media: AnyFile, take: Callable[[Image], T]) -> T:
 
 def _open(file: IO[bytes]) -> Image:
     """Registers nothing with Pillow, which the user's own code shares."""
-    from PIL import Image
+    from PIL import Image, UnidentifiedImageError
 
     Image.init()
-    with suppress(Image.UnidentifiedImageError):
+    with suppress(UnidentifiedImageError):
         return Image.open(file, formats=[name for name in Image.ID if name not in _NOT_DECODED])
     import pillow_heif
 
@@ -110,7 +113,7 @@ def _open(file: IO[bytes]) -> Image:
         raise ValueError(
             "its format or its kind of pixels is not one that Pillow reads, or its header is damaged."
         )
-    return pillow_heif.HeifImageFile(file)
+    return pillow_heif.HeifImageFile(file)  # type: ignore[no-untyped-call]
 
 
 def _decode(image: Any) -> Image:

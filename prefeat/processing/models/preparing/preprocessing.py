@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from prefeat.common.errors import InputError, UsageError
+from prefeat.common.errors import UsageError
 from prefeat.processing.models.loading.checkpoint import TIMM, Checkpoint
+from prefeat.processing.models.preparing.crops import check_proportions
 from prefeat.processing.models.survey import remembered
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-# Resizing a sliver by its short side would take gigabytes.
-_MAX_ASPECT = 200
+_NO_GEOMETRY = {"do_resize": False, "do_center_crop": False, "do_pad": False}
 
 
 class Preprocessing:
@@ -40,18 +41,28 @@ class Preprocessing:
 
         return make_processor(self._settings, self._model_type)
 
-    def __call__(self, frames: NDArray[Any]) -> Tensor:
-        """From [n, H, W, 3], uint8 or float32 in [0, 1], to a new float32 [n, 3, *crop]."""
-        import torch
+    def __call__(
+        self, frames: NDArray[Any], media: object = "The picture", size: Sequence[int] | None = None
+    ) -> Tensor:
+        """From [n, H, W, 3], uint8 or float32 in [0, 1], to a new float32 [n, 3, *crop].
 
-        short, long = sorted(frames.shape[1:3])
-        if isinstance(self.description["resize"], int) and long > _MAX_ASPECT * short:
-            raise InputError(f"Its sides, {long} and {short}, are over {_MAX_ASPECT} to 1.")
-        pixels = np.empty((len(frames), 3, *self.crop), np.float32)
+        With a `size`, the whole of each frame is resized to that, and the processor only normalises it.
+        """
+        import torch
+        from PIL.Image import Resampling, fromarray
+
+        if size is not None:
+            frames = np.array(
+                [fromarray(frame).resize((size[1], size[0]), Resampling.BICUBIC) for frame in frames]
+            )
+        elif isinstance(self.description["resize"], int):
+            check_proportions(frames.shape[1], frames.shape[2], media)
+        options = {"input_data_format": "channels_last"} | ({} if size is None else _NO_GEOMETRY)
+        pixels = np.empty((len(frames), 3, *(size or self.crop)), np.float32)
         # A frame at a time, so that no float copy of a whole full-size clip is ever made.
         for frame, out in zip(frames, pixels, strict=True):
             picture = frame if frame.dtype == np.uint8 else frame * 255
-            (found,) = self._processor([picture], input_data_format="channels_last").pixel_values
+            (found,) = self._processor([picture], **options).pixel_values
             out[...] = np.asarray(found)  # VideoMAE's gives a list of one frame.
         return torch.from_numpy(pixels)
 
