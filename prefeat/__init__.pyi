@@ -31,6 +31,7 @@ from .processing.models import (
     VideoLatentTeacher as VideoLatentTeacher,
     VideoTeacher as VideoTeacher,
 )
+from .processing.repack import repack as repack
 from .processing.teacher import Teacher as Teacher
 from .processing.verify import verify as verify
 from .store import (

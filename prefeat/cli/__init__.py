@@ -25,6 +25,7 @@ COMMANDS = {
     "import": "take in safetensors, .npy or HDF5 files",
     "export": "write fields to safetensors or HDF5",
     "drop": "remove a stage, some cases, or the failed records",
+    "repack": "write a new store from one or several, or from a part of them",
     "copy": "copy an idle store to or from a URL",
 }
 

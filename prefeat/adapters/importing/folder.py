@@ -11,9 +11,9 @@ from typing import Any
 from prefeat.adapters.importing.patterns import Pattern
 from prefeat.adapters.importing.plan import ImportReport
 from prefeat.adapters.importing.sources import SourceFile, Span, list_tensors, reading
-from prefeat.adapters.importing.turns import Turns
 from prefeat.common.errors import InputError
 from prefeat.common.threads import default_threads, map_in_threads
+from prefeat.common.turns import Turns
 from prefeat.processing.inputs.folders import list_files
 from prefeat.processing.inputs.lines import is_unicode, json_lines
 from prefeat.store.schema import Label

@@ -8,7 +8,7 @@ import secrets
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from functools import lru_cache, partial
+from functools import partial
 from math import prod
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -16,10 +16,10 @@ import numpy as np
 
 from prefeat.adapters.importing.plan import NOTHING, ImportPlan, ImportReport, Labels, PlannedRecord
 from prefeat.adapters.importing.sources import Handles, Source
-from prefeat.adapters.importing.turns import Turns
 from prefeat.common.arrays import Array, Shape, as_bytes, ceil_div
 from prefeat.common.errors import ContractError, InputError, MissingError, RefusedError
 from prefeat.common.fingerprints import fingerprint
+from prefeat.common.turns import turns_of
 from prefeat.processing.cluster.tasks import run_tasks
 from prefeat.store import (
     Keys,
@@ -203,7 +203,9 @@ def _as_stored(stage: Stage, stored: Stage, records: Sequence[PlannedRecord], re
     }
     check_same_stage(stored, stage.replace(fields=fields or stage.fields))
     report.problems += [
-        f"the store has no field {name!r}. {_JOIN}" for name in stage.fields if name not in fields
+        f"the store has no field {name!r}, so that needs a new one"
+        for name in stage.fields
+        if name not in fields
     ]
     narrow = {name: x for name, x in fields.items() if x != stage.fields[name]}
     for record in records if narrow else ():
@@ -243,15 +245,10 @@ def _tasks(store: Store, stage: Stage, records: Sequence[PlannedRecord]) -> list
     return [{at: record for shard in run for at, record in shard.items()} for run in runs]
 
 
-@lru_cache(16)
-def _turns(token: str) -> Turns:
-    return Turns()
-
-
 def _import_task(run: _Run, records: Task) -> list[tuple[Labels, str]]:
     """Each record's key, with "imported", "kept" or why it was left out."""
     sizes = (prod(cell.shape) for record in records.values() for cell in record.cells.values())
-    turn = _turns(run.token).take() if max(sizes, default=0) <= _TINY_ITEMS else nullcontext()
+    turn = turns_of(run.token).take() if max(sizes, default=0) <= _TINY_ITEMS else nullcontext()
     with Handles() as handles, stage_writer(run.store, run.stage) as writer:
         importer = _Importer(run, writer, handles)
         states = stored_stage(run.store, run.stage).states(records)

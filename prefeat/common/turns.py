@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 
 _WAITING_SHARE = 0.75
 
@@ -31,3 +32,9 @@ class Turns:
                 self._waited_s += elapsed - (time.thread_time() - worked)
                 return
         yield
+
+
+@lru_cache(16)
+def turns_of(run: str) -> Turns:
+    """What the tasks of one run share in this process, on a Dask worker too."""
+    return Turns()

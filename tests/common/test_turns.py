@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from prefeat.adapters.importing import turns
+from prefeat.common import turns
 
 
 @pytest.mark.parametrize(("worked_s", "side_by_side"), [(1.0, False), (0.1, True)])

@@ -1,0 +1,267 @@
+"""Checking a repack's sources and destination, then copying whole shards in each task."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import secrets
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+from math import prod
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+import prefeat.store
+from prefeat.common.arrays import Array, ceil_div, groups
+from prefeat.common.errors import StorageError, UsageError
+from prefeat.common.results import Result
+from prefeat.common.turns import turns_of
+from prefeat.processing.cluster.tasks import run_tasks
+from prefeat.processing.repack.records import Claim, Part, Records, Twins, conflict, positions
+from prefeat.processing.repack.schema import Dimensions, Schema
+from prefeat.store import (
+    Keys,
+    Location,
+    Store,
+    StoredStage,
+    add_stage,
+    consistently,
+    copy_record,
+    create,
+    find_store,
+    labels_of,
+    local_folder,
+    mark_dropped,
+    shard_order,
+    stage_of,
+    stage_writer,
+    stored_stage,
+)
+from prefeat.store.schema import Key, Stage, check_same_stage, describe
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+_MAX_TASKS = 2048
+_COMPARED_RECORDS = 256
+_TINY_RECORD_BYTES = 64 << 10
+
+
+@dataclass(frozen=True)
+class Repacked(Result):
+    """For each stage, its records and its `shards` and `source_shards`.
+
+    Records are `copied` now, `kept` from an earlier run, or `failed` and `missing` as in the sources.
+    """
+
+    destination: str
+    stages: dict[str, dict[str, int]]
+
+    def __str__(self) -> str:
+        line = (
+            "stage {}: {copied:,} copied, {kept:,} already there, {failed:,} failed, {missing:,} missing; "
+            "{source_shards:,} shard(s) became {shards:,}"
+        )
+        lines = [line.format(name, **counts) for name, counts in self.stages.items()]
+        return "\n".join([*lines, f"wrote {self.destination}"])
+
+
+def repack(
+    sources: Store | Location | Sequence[Store | Location],
+    destination: Location,
+    *,
+    fields: Iterable[str] | None = None,
+    select: Mapping[str, Any] | None = None,
+    records_per_shard: int | None = None,
+    client: Client | str | None = None,
+    progress: bool = True,
+) -> Repacked:
+    """Write a new store from one or several, in shards of the right size. Running it again resumes.
+
+    Contracts, input tables, fingerprints and failures come along, so builds go on there. Another contract, or
+    one key with other inputs, is refused before anything is written. The sources are only read.
+
+    Args:
+        sources: Stores, folders or URLs.
+        destination: A new or empty folder, or that of an earlier run.
+        fields: Their names. By default it is all of them.
+        select: For a dimension, the label or labels to keep.
+        records_per_shard: Overrides the automatic size of a shard.
+        client: A Dask client or a scheduler's address. Without one, threads are used.
+        progress: Show progress bars.
+
+    Example:
+        pf.repack(["mine.zarr", "yours.zarr"], "joined.zarr", select={"block": [7, 11]})
+    """
+    listed = [sources] if isinstance(sources, Store | str | os.PathLike) else sources
+    stores = [x if isinstance(x, Store) else prefeat.store.open(x) for x in listed]
+    _check_place(stores, destination)
+    schema = Schema(stores, fields, select or {})
+    dimensions, plans = schema.dimensions, []
+    for name, stage in schema.stages.items():
+        parts = [Part(store, stage, dimensions) for store in schema.holders[name]]
+        plans.append(Records(stage.replace(records_per_shard=records_per_shard), parts, dimensions))
+    present = _earlier_run(find_store(destination), plans, dimensions)
+    options: dict[str, Any] = {"client": client, "progress": progress}
+    for records in plans:
+        for twins in records.twins:
+            _compare(twins, records.stage, dimensions, options)
+    store = create(destination, dimensions)
+    sizes = [_typical_bytes(records, dimensions) for records in plans]
+    for records, size in zip(plans, sizes, strict=True):
+        add_stage(store, records.stage, size)
+    counts = {
+        records.stage.name: _fill(store, records, present.get(records.stage.name), size, options)
+        for records, size in zip(plans, sizes, strict=True)
+    }
+    return Repacked(store.location, counts)
+
+
+def _check_place(sources: Sequence[Store], destination: Location) -> None:
+    if (folder := local_folder(destination)) is None:
+        raise UsageError("a repack needs a file system: write to a folder, then use `prefeat copy`")
+    target = Path(folder).expanduser().resolve()
+    for store in sources:
+        if store.is_local and target.is_relative_to(Path(store.location).resolve()):
+            raise UsageError(f"{destination} is in the source {store.location}. Give a new folder last")
+
+
+def _earlier_run(store: Store | None, plans: Sequence[Records], dimensions: Dimensions) -> dict[str, Part]:
+    """What the destination has already. Raises if it has anything that this repack would not write."""
+    if store is None:
+        return {}
+    known, stages = labels_of(store), store.stages
+    shared = (x.stage for x in plans if x.stage.name in stages and stages[x.stage.name].per == x.stage.per)
+    parts = {stage.name: Part(store, stage, dimensions) for stage in shared}
+    fits = parts.keys() == stages.keys() and all(
+        list(labels) == list(dimensions.get(dim, ())[: len(labels)]) for dim, labels in known.items()
+    )
+    begun = [(x, parts[x.stage.name]) for x in plans if x.stage.name in parts]
+    if not fits or any(((part.claims == Claim.DONE) & (x.claims != Claim.DONE)).any() for x, part in begun):
+        raise UsageError(
+            f"{store.location} is a store with stages, labels or records that this repack would not write. "
+            "Give a new folder last"
+        )
+    for records, part in begun:
+        check_same_stage(part.stored.stage, records.stage)
+        records.check(part)
+    return parts
+
+
+def _compare(twins: Twins, stage: Stage, dimensions: Dimensions, options: Mapping[str, Any]) -> None:
+    first, second, numbers = twins
+    cells = {
+        name: Keys({dim: dimensions[dim] for dim in x.dims if dim not in stage.per})
+        for name, x in stage.fields.items()
+    }
+    runs = np.array_split(numbers, ceil_div(len(numbers), _COMPARED_RECORDS))
+    tasks = [dict(zip(run.tolist(), first.keys(run), strict=True)) for run in runs]
+    task = partial(_differing, (first.store, second.store), cells)
+    store = first.store if first.store.is_local else second.store
+    if found := sorted(itertools.chain(*run_tasks(task, tasks, store=store, title="compare", **options))):
+        raise conflict(Twins(first, second, np.array(found)), "name no input, and hold other values")
+
+
+def _differing(stores: Sequence[Store], cells: Mapping[str, Keys], keys: Mapping[int, Key]) -> list[int]:
+    def content(store: Store, name: str, labels: Key) -> Any:
+        view = store[name].at(**labels)
+        return bool(view.present()) and ((values := view.numpy()).shape, values.tobytes())
+
+    def differs(key: Key) -> bool:
+        named = ((name, key | inner) for name, inners in cells.items() for inner in inners)
+        return any(len({content(store, *cell) for store in stores}) > 1 for cell in named)
+
+    return [number for number, key in keys.items() if differs(key)]
+
+
+def _typical_bytes(records: Records, dimensions: Dimensions) -> float:
+    """The mean raw size of a record, with the share of its fields and cells that is kept."""
+    total, done = 0.0, records.claims == Claim.DONE
+    for part, numbers in records.given_by(done):
+        labels, kept, whole = labels_of(part.store), 0.0, 0
+        for ledger in part.stored.scan():
+            for name, size in ledger.file_bytes.items():
+                inner = part.store[name].inner_dims
+                whole += size
+                kept += name in records.stage.fields and size * prod(
+                    len(dimensions[x]) / len(labels[x]) for x in inner
+                )
+        total += int(part.raw_bytes()[numbers].sum()) * kept / max(1, whole)
+    return total / max(1, int(done.sum()))
+
+
+class _Copies(NamedTuple):
+    """Records that one source gives to one task. Each array has a row for each."""
+
+    source: Store
+    origins: Array
+    versions: Array
+    targets: Array
+    editions: Array
+
+
+def _fill(
+    store: Store, records: Records, earlier: Part | None, record_bytes: float, options: Mapping[str, Any]
+) -> dict[str, int]:
+    name, claims = records.stage.name, records.claims
+    stored, there = stored_stage(store, name), earlier.claims if earlier else np.zeros_like(claims)
+    editions = records.keep_tables(store)
+    dropped = np.flatnonzero((claims == Claim.DROPPED) & (there != Claim.DROPPED))
+    mark_dropped(store, name, positions(dropped, records.shape))
+    left = np.flatnonzero((claims >= Claim.FAILED) & (claims > there))
+    run = secrets.token_hex(8) if record_bytes < _TINY_RECORD_BYTES else None
+    tasks = [list(_copies(records, numbers, editions)) for numbers in _by_shards(stored, left)]
+    for _ in run_tasks(partial(_copy, store, name, run), tasks, store=store, title=name, **options):
+        pass
+    kept, counts = int((there == Claim.DONE).sum()), np.bincount(claims, minlength=len(Claim)).tolist()
+    return {
+        "copied": counts[Claim.DONE] - kept,
+        "kept": kept,
+        "failed": counts[Claim.FAILED],
+        "missing": counts[Claim.MISSING],
+        "shards": len(stored.committed()),
+        "source_shards": sum(len(part.stored.committed()) for part in records.parts),
+    }
+
+
+def _by_shards(stored: StoredStage, numbers: Array) -> list[Array]:
+    """The records in runs of whole shards, so that each shard is written once."""
+    if not len(numbers):
+        return []
+    at = positions(numbers, stored.shape)
+    order = shard_order(at, stored.layout.records_per_shard)
+    shards = at[order] // np.array(stored.layout.record_shape(), np.int64)
+    starts = np.flatnonzero(np.diff(shards, axis=0).any(axis=1)) + 1
+    step = ceil_div(len(starts) + 1, _MAX_TASKS)
+    return np.split(numbers[order], starts[step - 1 :: step])
+
+
+def _copies(records: Records, numbers: Array, editions: Array) -> Iterator[_Copies]:
+    for giver, places in groups(records.givers[numbers]):
+        part, own = records.parts[giver], numbers[places]
+        yield _Copies(
+            part.store, part.positions(own), part.versions[own], positions(own, records.shape), editions[own]
+        )
+
+
+def _copy(store: Store, stage: str, tiny_run: str | None, task: Sequence[_Copies]) -> None:
+    """Tasks that have a `tiny_run` in common take turns."""
+
+    def copy(origin: Sequence[int], version: int, target: Sequence[int], edition: int) -> None:
+        if source.pinned_version(origin) != version:  # its row, and the checks, were those of the old one
+            where = f"{describe(source.key(origin))} of {copies.source.location}"
+            raise StorageError(f"the record at {where} changed during the repack. Run it again")
+        copy_record(writer, target, fields, origin, row=edition)
+
+    names = stored_stage(store, stage).stage.fields
+    with stage_writer(store, stage) as writer, turns_of(tiny_run).take() if tiny_run else nullcontext():
+        for copies in task:
+            fields = {name: copies.source[name] for name in names}
+            source = stage_of(next(iter(fields.values())))
+            columns = (copies.origins, copies.versions, copies.targets, copies.editions)
+            for record in zip(*(column.tolist() for column in columns), strict=True):
+                consistently(partial(copy, *record))
