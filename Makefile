@@ -4,13 +4,22 @@ BIN := .venv/bin
 # Installing compiles nothing, so the first import must keep its bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench soak gpu
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py $(if $(VIDEOS),"$$VIDEOS")
 
 test: .venv/installed
 	$(BIN)/pytest --numprocesses 2 $(TESTS)
+
+soak: .venv/installed
+	$(BIN)/pytest -m long -s $(TESTS)
+
+gpu: .venv/installed
+	$(BIN)/pytest tests/test_gpu.py
+	$(BIN)/python benchmarks/gpu.py
+	$(BIN)/python benchmarks/build.py --only texts --device cuda
+	$(BIN)/python benchmarks/build.py --only images --device cuda
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -29,7 +29,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument("--inputs", help="the folder or table that the store was built from")
     group.add_argument(
-        "--tolerance", type=float, default=0.02, help="the relative error to allow (default: %(default)s)"
+        "--tolerance",
+        type=float,
+        help="the relative error to allow (default: 0.02, or 0.1 for a teacher in half precision)",
     )
     add_teacher_arguments(parser, required=False)
 

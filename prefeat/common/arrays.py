@@ -135,3 +135,29 @@ def spread(values: Array, dims: Sequence[str], wider: Sequence[str]) -> Array:
     """A view of [*dims] that broadcasts against [*wider]."""
     ordered = values.transpose([dims.index(dim) for dim in wider if dim in dims])
     return np.expand_dims(ordered, [place for place, dim in enumerate(wider) if dim not in dims])
+
+
+def round_mantissa(array: Array, dtype: np.dtype[Any], bits: int) -> Array:
+    """A copy in a float type with only that many mantissa bits, rounded to nearest even. Refuses overflow."""
+    # It is rounded once, in a type that holds it exactly. The cast after that changes only subnormals.
+    exact = (
+        dtype
+        if array.dtype == dtype
+        else np.dtype(np.float32 if array.itemsize <= 2 or array.dtype == np.float32 else np.float64)
+    )
+    values = array.astype(exact, order="C", copy=False).reshape(-1)
+    if (spare := ml_dtypes.finfo(exact).nmant - bits) <= 0:
+        return cast(array, dtype, rounding=True)
+    codes = values.view(f"u{exact.itemsize}")
+    rounded = codes >> spare
+    rounded &= 1
+    rounded += codes
+    rounded += (1 << spare - 1) - 1
+    rounded &= ~codes.dtype.type((1 << spare) - 1)
+    result = rounded.view(exact)
+    if not (all_finite(values) and all_finite(result)):
+        finite = np.isfinite(values)
+        _refuse_any(values, finite & ~np.isfinite(result), f"overflows {dtype} when rounded to {bits} bits")
+        result[~finite] = values[~finite]
+    result = result.reshape(array.shape)
+    return result if exact == dtype else cast(result, dtype, rounding=True)

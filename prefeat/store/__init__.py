@@ -30,6 +30,7 @@ from prefeat.store.tables.table import Table
 from prefeat.store.write.copying import copy_record
 from prefeat.store.write.pending import find_stale, in_part, shard_order, stale_error
 from prefeat.store.write.record import Record, put_batch
+from prefeat.store.write.rounding import Rounding, try_roundings
 from prefeat.store.write.writer import Writer, begin_record
 
 __all__ = [  # noqa: RUF022 - in groups
@@ -64,6 +65,8 @@ __all__ = [  # noqa: RUF022 - in groups
     "find_joins",
     "mark_dropped",
     "put_batch",
+    "Rounding",
+    "try_roundings",
     "wanted",
     "find_stale",
     "in_part",

@@ -45,6 +45,7 @@ def _stage(stored: StoredStage, sizes: Mapping[str, int]) -> Json:
             "shape": {dim: sizes[dim] for dim in field.dims}
             | dict(zip(field.axes, field.sizes, strict=True)),
             "ragged": list(field.ragged),
+            **({} if field.keep_bits is None else {"keep_bits": field.keep_bits}),
             "stored_bytes": file_bytes[name],
         }
         for name, field in stage.fields.items()
@@ -78,7 +79,8 @@ def _stage_lines(stage: Json) -> Iterator[str]:
     width = max(map(len, stage["fields"]))
     for place, (name, field) in enumerate(stage["fields"].items()):
         axes = (f"{axis} {'<=' * (axis in field['ragged'])}{size}" for axis, size in field["shape"].items())
-        about = f"{field['dtype']} [{', '.join(axes)}], {format_bytes(field['stored_bytes'])}"
+        bits = f" of {field['keep_bits']} mantissa bits" if "keep_bits" in field else ""
+        about = f"{field['dtype']}{bits} [{', '.join(axes)}], {format_bytes(field['stored_bytes'])}"
         yield f"  {'' if place else 'fields':8}  {name:{width}}  {about}"
     yield f"  contract  {stage['contract_hash']}"
     for key, value in stage["contract"].items():  # as JSON, so that a stranger's text cannot steer a terminal

@@ -76,7 +76,7 @@ def _plane(items: Array, byte: int) -> Array:
     return plane
 
 
-def _block(items: Array, flags: int, *, padding: bool = False) -> Parts:
+def _block(items: Array, flags: int, *, padding: bool = False, rounded: bool = False) -> Parts:
     size = items.itemsize
     if not flags & _SHUFFLED:
         return _stream(as_bytes(items), _compressors.general if padding else None)
@@ -86,7 +86,7 @@ def _block(items: Array, flags: int, *, padding: bool = False) -> Parts:
     parts = []
     for byte in range(size):
         plane = _plane(items, byte)
-        if noisy and byte == size - 1:
+        if noisy and (rounded or byte == size - 1):
             parts += _stream(plane, _compressors.entropy)
         else:
             parts += _stream(plane, _compressors.general if not noisy or _compresses(plane) else None)
@@ -105,11 +105,12 @@ def pad(items: Array, count: int) -> Array:
     return np.concatenate([items, np.full(count - len(items), fill_value(items.dtype))])
 
 
-def encode(items: Array, tile_items: int, *, stored: bool = False) -> bytes:
+def encode(items: Array, tile_items: int, *, stored: bool = False, rounded: bool = False) -> bytes:
     """The frame of a tile that starts with the flat `items` and is padded to `tile_items`.
 
     Blocks end where the data ends, so a reader can decode the data alone, straight into its place.
     All full blocks of padding share one body. With `stored`, only the padding is compressed.
+    `rounded` says that the low bytes too have few values, and so are worth entropy coding.
     """
     size, tile_bytes = items.itemsize, tile_items * items.itemsize
     if tile_bytes <= _COPY_BYTES:
@@ -123,7 +124,7 @@ def encode(items: Array, tile_items: int, *, stored: bool = False) -> bytes:
     padding_blocks, leftover = divmod(tile_items - len(items), block_items)
     # c-blosc2 goes by this flag alone, where c-blosc also knows that short blocks are not split.
     flags = _UNSPLIT if stored else _SHUFFLED if block_items >= _SPLIT_ITEMS else _SHUFFLED | _UNSPLIT
-    bodies = [(_block(block, flags), 1) for block in items.reshape(data_blocks, -1)]
+    bodies = [(_block(block, flags, rounded=rounded), 1) for block in items.reshape(data_blocks, -1)]
     if padding_blocks:
         bodies.append((_padding_block(items.dtype, block_items, flags), padding_blocks))
     if leftover:

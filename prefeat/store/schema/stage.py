@@ -9,11 +9,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import ml_dtypes
 import orjson
 
 from prefeat.common.arguments import check_count
 from prefeat.common.errors import ContractError, UsageError
-from prefeat.store.schema.dtypes import ENCODED, dtype_name
+from prefeat.store.schema.dtypes import ENCODED, FLOATS, dtype_name
 
 MAX_RANK = 32
 DEFAULT_ENCODED_BYTES = {"text": 1 << 20, "json": 1 << 20, "bytes": 1 << 28}
@@ -31,6 +32,12 @@ def check_name(name: object, kind: str) -> str:
             f"starting with a letter or digit, other than {' and '.join(_RESERVED)}"
         )
     return name
+
+
+def _check_bits(bits: int, dtype: str) -> int:
+    if dtype not in FLOATS:
+        raise UsageError(f"keep_bits rounds floats, and this field is {dtype}")
+    return check_count(bits, f"keep_bits of {dtype}", 0, ml_dtypes.finfo(dtype).nmant)
 
 
 def _dimension_names(names: str | Sequence[str]) -> tuple[str, ...]:
@@ -64,6 +71,8 @@ class Field:
             axis that limits a cell's bytes, and get a default one if `axes` is left out.
         round: Allow a rounding cast to a float type.
         finite: False allows NaN and Inf.
+        keep_bits: Round floats to that many mantissa bits, to nearest even, which makes them compress better.
+            A normal value is then off by at most 2^-(keep_bits + 1) of itself. It implies `round`.
 
     Example:
         pf.Field(("case", "block"), {"token": 257, "width": 384}, "bfloat16")
@@ -77,6 +86,7 @@ class Field:
         *,
         round: bool = False,
         finite: bool = True,
+        keep_bits: int | None = None,
     ) -> None:
         if not isinstance(axes, Mapping | None):
             raise UsageError(f"a field's axes map names to sizes, like {{'width': 768}}, not {axes!r}")
@@ -86,7 +96,8 @@ class Field:
             for name, size in (axes or {}).items()
         }
         self.dtype = dtype_name(dtype)
-        self.round, self.finite = bool(round), bool(finite)
+        self.round, self.finite = bool(round) or keep_bits is not None, bool(finite)
+        self.keep_bits = None if keep_bits is None else _check_bits(keep_bits, self.dtype)
         self._check()
 
     def _check(self) -> None:
@@ -116,18 +127,25 @@ class Field:
     def to_json(self) -> dict[str, Any]:
         axes = [[name, size, name in self.ragged] for name, size in zip(self.axes, self.sizes, strict=True)]
         options = {"dtype": self.dtype, "round": self.round, "finite": self.finite}
-        return {"dims": list(self.dims), "axes": axes, **options}
+        rounding = {} if self.keep_bits is None else {"keep_bits": self.keep_bits}
+        return {"dims": list(self.dims), "axes": axes, **options, **rounding}
 
     @classmethod
     def from_json(cls, saved: Mapping[str, Any]) -> Field:
         axes = {name: Ragged(size) if ragged else size for name, size, ragged in saved["axes"]}
-        return cls(saved["dims"], axes, saved["dtype"], round=saved["round"], finite=saved["finite"])
+        options = {"round": saved["round"], "finite": saved["finite"], "keep_bits": saved.get("keep_bits")}
+        return cls(saved["dims"], axes, saved["dtype"], **options)
+
+    def replace(self, **changes: Any) -> Field:
+        """A copy with some arguments changed."""
+        return Field(**{**vars(self), **changes})
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Field) and self.to_json() == other.to_json()
 
     def __repr__(self) -> str:
-        return f"Field({self.dims}, {self.axes}, {self.dtype!r}, round={self.round}, finite={self.finite})"
+        options = f"round={self.round}, finite={self.finite}, keep_bits={self.keep_bits}"
+        return f"Field({self.dims}, {self.axes}, {self.dtype!r}, {options})"
 
 
 class Stage:

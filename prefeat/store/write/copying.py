@@ -70,7 +70,16 @@ def _copy_cell(record: Record, name: str, labels: Mapping[str, Label], view: Vie
 
 
 def _encoding(layout: FieldLayout) -> tuple[Any, ...]:
-    return layout.field.dtype, layout.field.finite, layout.sizes, layout.tile, layout.compress, layout.stored
+    field = layout.field
+    return (
+        field.dtype,
+        field.finite,
+        field.keep_bits,
+        layout.sizes,
+        layout.tile,
+        layout.compress,
+        layout.stored,
+    )
 
 
 def _tiles(cell: Cell) -> Iterator[tuple[int, memoryview]]:

@@ -43,7 +43,9 @@ class Coming(NamedTuple):
 
 def send_to_host(tensor: torch.Tensor, field: Field) -> Coming:
     """Start the copy, rounded first where that halves it. The check for Inf then finds an overflow."""
-    rounded = field.round and field.finite and field.dtype in ("bfloat16", "float16")
+    rounded = (
+        field.round and field.finite and field.keep_bits is None and field.dtype in ("bfloat16", "float16")
+    )
     if rounded and str(tensor.dtype) == "torch.float32":
         tensor = tensor.bfloat16() if field.dtype == "bfloat16" else tensor.half()
     return Coming(tuple(tensor.shape), start_copy(tensor))

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from prefeat.common.arrays import Array, as_bytes, cast, check_finite
+from prefeat.common.arrays import Array, as_bytes, cast, check_finite, round_mantissa
 from prefeat.common.threads import default_threads
 from prefeat.store.format import codec
 from prefeat.store.format.layout import FieldLayout
@@ -68,7 +68,9 @@ class Encoder:
         tiles: CellTiles = []
         for piece in pieces(array.shape, None, layout.tile, layout.grid, array.shape[1:]):
             part, spare = array[piece.target] if array.ndim else array, None
-            if part.dtype != layout.dtype:
+            if layout.field.keep_bits is not None:
+                part = round_mantissa(part, layout.dtype, layout.field.keep_bits)
+            elif part.dtype != layout.dtype:
                 part = cast(part, layout.dtype, rounding=layout.field.round)
             elif part.nbytes >= _THREADED_TILE_BYTES:
                 part, spare = self._copy(part)
@@ -120,5 +122,10 @@ def _encode(layout: FieldLayout, piece: Piece, part: Array) -> bytes | memoryvie
     items, count = part.ravel()[: piece.items], layout.tile_bytes // part.itemsize
     if not layout.compress:
         return as_bytes(codec.pad(items, count)).data
-    # Padding between the rows of a cell has to be compressed with them.
-    return codec.encode(items, count, stored=True) if layout.stored and whole else codec.encode(items, count)
+    if layout.stored and whole:  # padding between the rows of a cell has to be compressed with them
+        return codec.encode(items, count, stored=True)
+    return (
+        codec.encode(items, count)
+        if layout.field.keep_bits is None
+        else codec.encode(items, count, rounded=True)
+    )

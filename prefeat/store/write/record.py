@@ -251,22 +251,29 @@ def put_batch(
     leading = (len(records), *map(len, spanned))
     batch = _sent(values, layout)
     batch = from_torch(batch) if hasattr(batch, "detach") else batch
-    found = tuple(batch.shape[: len(leading)]) if hasattr(batch, "shape") else (len(batch), *leading[1:])
-    if found != leading:
-        raise RefusedError(f"a batch of field {field!r} must begin with the shape {leading}, not {found}")
+    if not _begins_with(batch, leading):
+        raise RefusedError(f"a batch of field {field!r} must begin with the shape {leading}")
     for row, record in enumerate(records):
         cut = () if lengths is None else (*[slice(None)] * layout.field.ragged_places[0], slice(lengths[row]))
         for inner in np.ndindex(leading[1:]):
             named = {dim.name: dim.labels[at] for dim, at in zip(spanned, inner, strict=True)}
-            index = (*inner, *cut)
-            cell = (
-                batch.part((row, *index))
-                if isinstance(batch, Coming)
-                else batch[row][index]
-                if index
-                else batch[row]
-            )
-            record.put(field, cell, **labels, **named)
+            record.put(field, _part(batch, (row, *inner, *cut)), **labels, **named)
+
+
+def _begins_with(values: Any, shape: Shape) -> bool:
+    """Whether an array, or nested lists of them, has these leading sizes."""
+    if not shape or hasattr(values, "shape"):
+        return not shape or tuple(values.shape[: len(shape)]) == shape
+    listed = isinstance(values, list | tuple) and len(values) == shape[0]
+    return listed and all(_begins_with(item, shape[1:]) for item in values)
+
+
+def _part(values: Any, index: tuple[int | slice, ...]) -> Any:
+    if isinstance(values, Coming):
+        return values.part(index)
+    if index and isinstance(values, list | tuple) and isinstance(index[0], int):
+        return _part(values[index[0]], index[1:])
+    return (np.asarray(values) if isinstance(values, list | tuple) else values)[index] if index else values
 
 
 def _as_array(value: Any, layout: FieldLayout) -> Array:
