@@ -11,10 +11,10 @@ import numpy as np
 from prefeat.common.arguments import check_count
 from prefeat.common.arrays import Array
 from prefeat.common.errors import UsageError
-from prefeat.common.fingerprints import UNBOUND, fingerprint
 from prefeat.common.threads import default_threads
-from prefeat.processing.build.items import Item as Item, input_fingerprint
-from prefeat.processing.inputs.rows import Rows, load_rows
+from prefeat.processing.build.items import Item, input_fingerprint
+from prefeat.processing.build.labels import RowLabels
+from prefeat.processing.inputs import Inputs, Rows, load_rows, peek
 from prefeat.processing.teacher import Row, Teacher
 from prefeat.store import (
     Location,
@@ -32,10 +32,6 @@ from prefeat.store import (
     stored_stage,
 )
 from prefeat.store.schema import Key, Label, Stage, Status, check_labels, check_same_stage
-
-
-def row_fingerprint(row: Row, columns: Sequence[str]) -> bytes:
-    return fingerprint({name: row[name] for name in columns}) if columns else UNBOUND
 
 
 def require_folder(target: Store | Location) -> None:
@@ -61,29 +57,21 @@ class BuildPlan:
         """None until there is one."""
         self.location = self.store.location if self.store else str(target)
         self._dimensions = labels_of(self.store) if self.store else {}
-        self.stage = self._settle_stage()
-        self.notes: list[str] = []
+        self.rows = self._load(inputs)
+        self.stage = teacher.stage
+        self.source_names: Mapping[str, str] = self.rows.sources if self.rows else {}
+        self.notes = list(self.rows.notes if self.rows else ())
         """What the user should be told."""
         self.editions: Array | None = None
         """That of each row in the store's table, once it is kept there."""
         self.replaced: set[int] = set()
         """The stale records, if those are to be replaced."""
-        self.rows = self._load(inputs)
         self.given = {name: check_labels(name, labels) for name, labels in teacher.dimensions.items()}
-        self.columns = (
-            {dim: self._as_stored(dim, v) for dim, v in self.rows.keys.items()} if self.rows else {}
-        )
+        self.columns = self._as_stored(self.rows.key_arrays if self.rows else {})
         self.crossed = {dim: self._known(dim) for dim in self.stage.per if dim not in self.columns}
         self._combinations = list(itertools.product(*self.crossed.values()))
         self.count = (len(self.rows) if self.rows else 1) * len(self._combinations)
         self.positions = self._locate()
-
-    def _settle_stage(self) -> Stage:
-        stages = self.store.stages if self.store else {}
-        if stored := stages.get(self.teacher.stage.name):
-            self.teacher.adopt(stored)
-            check_same_stage(stored, self.teacher.stage)
-        return self.teacher.stage
 
     @property
     def stored(self) -> StoredStage | None:
@@ -93,36 +81,57 @@ class BuildPlan:
         return stored_stage(self.store, self.stage.name)
 
     def _load(self, inputs: Any) -> Rows | None:
+        """Read the inputs, and let the teacher settle its columns and its stage."""
         teacher = self.teacher
         if inputs is None and teacher.columns:
             raise UsageError(f"the teacher reads the columns {list(teacher.columns)}, so it needs inputs")
-        if inputs is None:
-            return None
-        per, suffixes = self.stage.per, teacher.suffixes
-        return load_rows(inputs, per=per, columns=teacher.columns, files=teacher.files, suffixes=suffixes)
+        inputs = inputs if isinstance(inputs, Inputs | None) else Inputs(inputs)
+        if inputs is None or type(teacher).choose_columns is Teacher.choose_columns:
+            self._adopt()
+            self._check_stage()
+            return inputs and self._read(inputs)
+        declared = {"per": teacher.stage.per, "columns": teacher.columns, "files": teacher.files}
+        available = peek(inputs, teacher.suffixes, **declared).available
+        teacher.choose_columns(available)
+        self._adopt()
+        if (rows := self._read(inputs)).available != available:  # a column may begin after the first rows
+            teacher.choose_columns(rows.available)
+            self._adopt()
+            rows = self._read(inputs)
+        self._check_stage()
+        return rows
+
+    def _read(self, inputs: Inputs) -> Rows:
+        teacher = self.teacher
+        declared: dict[str, Any] = {
+            "columns": teacher.columns,
+            "optional": teacher.optional_columns,
+            "files": teacher.files,
+        }
+        return load_rows(inputs, per=teacher.stage.per, suffixes=teacher.suffixes, **declared)
+
+    def _adopt(self) -> None:
+        if stored := self.store and self.store.stages.get(self.teacher.stage.name):
+            self.teacher.adopt(stored)
+
+    def _check_stage(self) -> None:
+        if stored := self.store and self.store.stages.get(self.teacher.stage.name):
+            check_same_stage(stored, self.teacher.stage)
 
     def _known(self, dim: str) -> Sequence[Label]:
         if dim not in self.given and dim not in self._dimensions:
             raise UsageError(f"nothing gives the labels of {dim!r}: list them in the teacher's `dimensions`")
         return self.given[dim] if dim in self.given else self._dimensions[dim]
 
-    def _as_stored(self, dim: str, labels: list[Any]) -> list[Any]:
-        """A CSV spells as "7" what a JSONL or the store has as 7."""
-        known = self._known(dim) if dim in self.given or dim in self._dimensions else ()
-        if not known or type(known[-1]) is type(labels[0]):
-            return labels
-        if isinstance(known[0], str):
-            return list(map(str, labels))
-        for label in labels:
-            if not (label.removeprefix("-").isdecimal() and str(int(label)) == label):
-                raise UsageError(
-                    f"the labels of {dim!r} are ints such as {known[0]}, and the inputs have {label!r}"
-                )
-        return list(map(int, labels))
+    def _as_stored(self, keys: Mapping[str, Any]) -> dict[str, RowLabels]:
+        known = {**self._dimensions, **self.given}
+        return {dim: RowLabels(dim, array, known.get(dim, ())) for dim, array in keys.items()}
 
     def labels(self, dim: str) -> Sequence[Label]:
         """The labels of a dimension that this build uses."""
-        return list(dict.fromkeys(self.columns[dim])) if dim in self.columns else self._known(dim)
+        return (
+            RowLabels(dim, self.columns[dim].array.unique(), ()) if dim in self.columns else self._known(dim)
+        )
 
     def _locate(self) -> Array:
         """int64 [record, per dimension], with -1 for a label that the store lacks."""
@@ -143,7 +152,7 @@ class BuildPlan:
         store = self.store = self.store or store
         for dim, labels in self.columns.items():
             if len(lacking := np.flatnonzero(self._row_positions(dim) < 0)):
-                store.append(dim, dict.fromkeys(labels[at] for at in lacking.tolist()))
+                store.append(dim, RowLabels(dim, labels.array.take(lacking).unique(), ()))
         if (self.positions < 0).any():
             self.positions = self._locate()
         add_stage(store, self.stage, record_bytes)
@@ -157,6 +166,9 @@ class BuildPlan:
     def named_positions(self) -> Iterator[dict[str, Array]]:
         """The positions of the keys that the inputs have, by dimension, with -1 for a new label."""
         yield {dim: self._row_positions(dim) for dim in self.columns}
+        if self.store and self.rows and self.rows.invalid:  # a row that was skipped has not been removed
+            skipped = self._as_stored(self.rows.skipped)
+            yield {dim: find_labels(self.store, dim, labels) for dim, labels in skipped.items()}
 
     def keep_table(self, store: Store) -> None:
         """A finished record takes a changed row only if what the teacher reads of it is the same."""
@@ -166,7 +178,7 @@ class BuildPlan:
 
         def is_current(indices: Array, records: Array) -> Array:
             def inputs_of(at: Array) -> Iterator[bytes]:
-                for row, key in zip(rows.take(indices[at].tolist()), stored.keys(records[at]), strict=True):
+                for row, key in zip(rows.take(indices[at]), stored.keys(records[at]), strict=True):
                     yield input_fingerprint(self.teacher, row | key)
 
             stale = find_stale(stored, records, inputs_of, allowed=True, threads=self._threads)
@@ -175,9 +187,10 @@ class BuildPlan:
         self.editions = keep_table(
             store,
             self.stage.name,
-            rows.table() | self.columns,
+            {dim: labels.array for dim, labels in self.columns.items()} | rows.kept,
             positions={dim: self._row_positions(dim) for dim in self.columns},
             is_current=is_current,
+            origin=rows.origin,
         )
 
     @property
@@ -194,8 +207,19 @@ class BuildPlan:
     def _rows(self, numbers: Sequence[int]) -> list[Row]:
         if self.rows is None:
             return list(map(self.key, numbers))
-        values = self.rows.take([number // len(self._combinations) for number in numbers])
-        return [row | self.key(number) for row, number in zip(values, numbers, strict=True)]
+        indices, combinations = np.divmod(np.array(numbers, np.int64), len(self._combinations))
+        rows = self.rows.take(indices)
+        keys = {
+            dim: x.take(indices)
+            for dim, x in self.columns.items()
+            if x.array is not self.rows.key_arrays[dim]
+        }
+        for place, dim in enumerate(self.crossed):
+            keys[dim] = [self._combinations[at][place] for at in combinations.tolist()]
+        for dim, labels in keys.items():
+            for row, label in zip(rows, labels, strict=True):
+                row[dim] = label
+        return list(rows)
 
     def row(self, number: int) -> Row:
         return self._rows([number])[0]
@@ -216,10 +240,6 @@ class BuildPlan:
             for number, at, row, edition in parts
         ]
 
-    @property
-    def source_names(self) -> Mapping[str, str]:
-        return {}
-
     def _placed(self, numbers: Array) -> Array:
         """bool [number]: whether the store has a place for each record."""
         return np.asarray((self.positions[numbers] >= 0).all(axis=1))
@@ -233,7 +253,7 @@ class BuildPlan:
 
     def stale(self, numbers: Array, *, allowed: bool, progress: bool = False) -> Array:
         """Those of the records that were made from another input. Raises if there are any, unless allowed."""
-        if (stored := self.stored) is None or not self.teacher.columns:
+        if (stored := self.stored) is None or not self.source_names:
             return np.zeros(0, np.int64)
         placed = np.sort(numbers[self._placed(numbers)])
 

@@ -44,6 +44,7 @@ class Column:
             array = values.cast(types[kind])
             array = array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
         else:
+            values = values if isinstance(values, list) else list(values)
             kinds = set(map(type, values)) - {type(None)}
             if len(kinds) != 1 or (kind := kinds.pop()) not in types:
                 return cls._of_json(values)
