@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from prefeat.common.arrays import Array
+from prefeat.common.errors import InputError
 from prefeat.processing.inputs.archives import has_bytes
 from prefeat.processing.inputs.files import find_files
 from prefeat.processing.inputs.lines import is_unicode
@@ -27,6 +28,7 @@ from prefeat.processing.inputs.vectors import (
     without,
 )
 
+FAULTS_SHOWN = 5
 _TEXT, _INTEGER = "text", "an integer"
 
 
@@ -50,10 +52,19 @@ class Checks:
         table = self.table
         for fault in self.faults:
             head = f"{table.name}: {fault.problem} in {len(fault.rows):,} of {len(table):,} rows."
-            lines = [f"  {table.places[row]}: {fault.show(row)}" for row in fault.rows[:shown].tolist()]
+            lines = [f"{table.places[row]}: {fault.show(row)}" for row in fault.rows[:shown].tolist()]
             yield paragraph(
                 f"{head} {'They are skipped.' if skipped else fault.advice}", lines, len(fault.rows)
             )
+
+    def conclude(self, *, skip: bool) -> None:
+        """Raise if rows have failed, unless they may be skipped and some others are left."""
+        if not self.faults or (skip and self.valid.any()):
+            return
+        found = list(self.paragraphs(FAULTS_SHOWN))
+        if self.valid.any():
+            found.append("To go on without these rows, use --skip-invalid (skip_invalid=True in Inputs).")
+        raise InputError("\n".join(found))
 
     def lines(self) -> Iterator[str]:
         """One for each row that failed, with its first fault."""
@@ -167,7 +178,8 @@ class Checks:
 
 
 def paragraph(head: str, lines: Sequence[str], total: int) -> str:
-    return "\n".join([head, *lines, *([f"  and {total - len(lines):,} more"] if total > len(lines) else [])])
+    more = [f"and {total - len(lines):,} more"] if total > len(lines) else []
+    return "\n  ".join([head, *lines, *more])
 
 
 def _brief(value: object) -> str:

@@ -76,6 +76,13 @@ class Choice:
         for source in (*self.keys.values(), *self.declared.values()):
             table.column(source)
 
+    @property
+    def unread_media(self) -> str | None:
+        """The media column, if it gives the ids only where it can, and so blocks nothing."""
+        media = self.roles.get("media")
+        has_others = media in self.table.packed or (self.content is not None and len(self.keys) == 1)
+        return media if self.by_media and has_others and media not in self.declared.values() else None
+
     def kept(self) -> dict[str, str]:
         """For each column that the store keeps beside the keys, a name that no key dimension has."""
         labels = self.labels()

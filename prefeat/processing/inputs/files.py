@@ -23,12 +23,12 @@ def find_files(names: Vector, root: Path) -> Vector:
     # One listing replaces a call for each file, which on a shared file system is a round trip each.
     folders = Counter(name[: name.rfind("/") + 1] for name in chain.from_iterable(runs(names)) if name)
     large = (folder for folder, count in folders.items() if count >= LIST_FOLDER_FROM_NAMES)
-    listed = np.sort(hashes(name for folder in large for name in _files_in(root, folder)))
+    listed = np.sort(hashes(chain([""], (name for folder in large for name in _files_in(root, folder)))))
     finder = _Finder(str(root))
     parts: list[Vector] = []
     for run in runs(names):
         found = hashes(run)
-        unlisted = np.searchsorted(listed, found) == np.searchsorted(listed, found, "right")
+        unlisted = listed.take(np.searchsorted(listed, found), mode="clip") != found
         spelled = list(run)
         for index in np.flatnonzero(unlisted).tolist():
             spelled[index] = run[index] and finder.find(run[index])

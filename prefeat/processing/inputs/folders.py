@@ -7,6 +7,7 @@ import os
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 from pathlib import Path
 
 from prefeat.common.errors import InputError
@@ -49,7 +50,13 @@ def match_files(pattern: Path) -> tuple[Path, list[str]]:
     """The folder that a pattern starts from, and the sorted paths from there of the files that match."""
     folder = next(parent for parent in pattern.parents if not glob.has_magic(str(parent)) or parent.is_dir())
     found = glob.glob(str(pattern.relative_to(folder)), root_dir=folder, recursive=True)
-    if not (names := sorted({name for name in found if not os.path.isdir(folder / name)})):
+
+    @cache
+    def in_store(parent: str) -> bool:
+        return bool(parent) and (is_store(str(folder / parent)) or in_store(os.path.dirname(parent)))
+
+    names = sorted({x for x in found if not os.path.isdir(folder / x) and not in_store(os.path.dirname(x))})
+    if not names:
         raise InputError(f"{pattern}: expected files that match, found none.")
     return folder, names
 
@@ -76,10 +83,10 @@ def find_captions(names: Sequence[str]) -> dict[str, str]:
     return found
 
 
-def captions_beside(folder: Path, names: Sequence[str]) -> list[str]:
-    """The captions of files that were not found by listing their folder."""
+def captions_beside(folder: Path, names: Sequence[str]) -> dict[str, str]:
+    """The same for files that were not found by listing their folder."""
     texts = {f"{stem}.txt" for name in names for stem in (name, os.path.splitext(name)[0])}
-    return [text for text in texts if os.path.isfile(os.path.join(folder, text))]
+    return find_captions([*names, *(text for text in texts if os.path.isfile(os.path.join(folder, text)))])
 
 
 def files_table(folder: Path, names: list[str], captions: dict[str, str], reading: Reading) -> RawTable:

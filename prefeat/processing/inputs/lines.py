@@ -105,13 +105,6 @@ def text_blocks(path: str | os.PathLike[str], *, skip: int = 0) -> Generator[Blo
             first += text.count("\n")
 
 
-def filled_lines(block: Block, report: Report) -> Iterator[tuple[int, str]]:
-    """The number and the stripped text of each line that is not blank."""
-    for number, line in enumerate(block.lines(report), block.first):
-        if text := line.removeprefix(BOM).strip():  # Joined files have a mark at each seam.
-            yield number, text
-
-
 def json_lines(path: str | os.PathLike[str], report: Report) -> Iterator[tuple[int, dict[str, Any]]]:
     """The number and the object of each line. A whole object that follows a torn one counts."""
     for block in text_blocks(path):
@@ -119,7 +112,9 @@ def json_lines(path: str | os.PathLike[str], report: Report) -> Iterator[tuple[i
 
 
 def json_objects(block: Block, report: Report) -> Iterator[tuple[int, dict[str, Any]]]:
-    for number, text in filled_lines(block, report):
+    for number, line in enumerate(block.lines(report), block.first):
+        if not (text := line.removeprefix(BOM).strip()):  # Joined files have a mark at each seam.
+            continue
         try:
             row = _DECODER.decode(text)
         except (ValueError, RecursionError) as error:

@@ -67,20 +67,19 @@ def _read_path(path: Path, reading: Reading) -> tuple[RawTable, Path]:
     if path.is_dir():
         if shards := _saved_shards(path):
             return _read_shards(path, path, shards, reading), path
-        return _read_folder(path, folders.list_files(path), reading), path
+        names = folders.list_files(path)
+        return _read_folder(path, names, folders.find_captions(names), reading), path
     if glob.has_magic(str(path)) and not path.exists():
         folder, names = folders.match_files(path)
         if all(map(_kind, names)):
             return _read_shards(path, folder, _of_one_kind(path, names, _READERS, reading), reading), folder
-        return _read_folder(
-            folder, sorted({*names, *folders.captions_beside(folder, names)}), reading
-        ), folder
+        return _read_folder(folder, names, folders.captions_beside(folder, names), reading), folder
     path.stat()  # A mistyped folder is reported as missing, not as an unknown format.
     if kind := _kind(path.name):
         return _READERS[kind](path, path.name, reading), path.parent
     if folders.ending(path.name) in reading.suffixes:
-        names = [path.name, *folders.captions_beside(path.parent, [path.name])]
-        return _read_folder(path.parent, names, reading), path.parent
+        captions = folders.captions_beside(path.parent, [path.name])
+        return folders.files_table(path.parent, [path.name], captions, reading), path.parent
     raise InputError(
         f"{path}: expected a folder, or a .csv, .tsv, .jsonl, .json, .parquet, .arrow, .tar or .txt file. "
         "Save the table in one of these formats, under that ending."
@@ -108,9 +107,8 @@ def _saved_shards(folder: Path) -> list[str]:
     return []
 
 
-def _read_folder(folder: Path, names: list[str], reading: Reading) -> RawTable:
+def _read_folder(folder: Path, names: list[str], captions: dict[str, str], reading: Reading) -> RawTable:
     """Its media, or else its shards."""
-    captions = folders.find_captions(names)
     if reading.suffixes:
         media = [name for name in names if name.lower().endswith(reading.suffixes)]
     elif reading.any_file:

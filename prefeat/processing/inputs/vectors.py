@@ -104,20 +104,25 @@ def is_text(column: Column) -> bool:
     return not isinstance(column, list) and column.type in (pa.string(), pa.large_string())
 
 
-def hashes(values: Iterable[Any]) -> Array:
+def hashes(values: Iterable[Any], count: int = -1) -> Array:
     """int64 [value]. To compare these takes a fraction of the memory that a set of the values would."""
-    return np.fromiter(map(hash, values), np.int64)
+    return np.fromiter(map(hash, values), np.int64, count)
 
 
 def repeats(keys: Sequence[Vector], among: Array) -> tuple[Array, Array]:
     """Those of the rows marked in `among` whose keys an earlier one has, and that earlier row for each."""
-    labels = (chain.from_iterable(runs(key)) for key in keys)
-    found = hashes(zip(*labels, strict=True))
-    ordered = np.sort(found[among])
-    suspect = among & np.isin(found, ordered[1:][ordered[1:] == ordered[:-1]])
+
+    def hashed() -> Array:
+        return hashes(zip(*(chain.from_iterable(runs(key)) for key in keys), strict=True), len(among))
+
+    # Hashing again where there are repeats spares a second array where there are none.
+    ordered = hashed() if among.all() else hashed()[among]
+    ordered.sort()
+    doubled = ordered[1:][ordered[1:] == ordered[:-1]]
+    if not len(doubled):
+        return doubled, doubled
+    suspect = among & np.isin(hashed(), doubled)
     rows = np.flatnonzero(suspect)
-    if not len(rows):
-        return rows, rows
     group = np.zeros(len(rows), np.int64)
     for key in keys:
         codes = pc.rank(key.filter(suspect), tiebreaker="dense").to_numpy().astype(np.int64)

@@ -75,6 +75,18 @@ def test_quotes_that_would_join_rows_of_a_csv_are_named(write):
     assert captions(Inputs(path, quotes=False)) == ['"Wait', "a red car", '27"']
 
 
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("t.csv", "caption\n" + "\n".join(FOUR)),
+        ("t.csv", 'id,caption\n0,"a cat, asleep"\n1,"Wait, she said\n2,a red car\n3,27"\n'),
+        ("t.tsv", 'id\tcaption\nbroken\n1\t"Wait\n2\t27"\n'),
+    ],
+)
+def test_no_other_line_hides_quotes_that_join_rows(write, name, content):
+    assert "a quote opens a cell" in refusal(Inputs(write(name, content), skip_invalid=True), **TEXT)
+
+
 def test_a_tsv_without_quoting_is_read_as_it_is(write):
     rows = load_rows(write("t.tsv", 'id\tcaption\n1\t"Stop" sign at night\n2\ta 27" screen\n'), **TEXT)
     assert rows.table()["caption"] == ['"Stop" sign at night', 'a 27" screen']
@@ -203,6 +215,14 @@ def test_shards_keep_their_own_types_and_places(tmp_path):
     assert rows.origin == tmp_path.name
     assert "passed over 1 file(s): 1 with no ending" in rows.notes[0]
     assert "found none" in refusal(tmp_path / "*.csv")
+
+
+def test_a_pattern_takes_neither_a_store_nor_captions_for_inputs(write, tmp_path):
+    write("a.wav"), write("a.txt", "a dog")
+    pf.create(tmp_path / "store", {"case": [0]})
+    write("store/deep/b.wav")
+    table = load_rows(tmp_path / "**/*.wav", columns=("media",)).table()
+    assert (table["case"], table["caption"]) == (["a.wav"], ["a dog"])
 
 
 def test_a_json_array_of_prompts_and_json_that_is_no_table(write):

@@ -75,10 +75,9 @@ def _errors(path: str | Path, kind: str) -> Iterator[None]:
 
 
 @contextmanager
-def _parquet(path: str | Path, metadata: Any = None) -> Iterator[pq.ParquetFile]:
+def _parquet(path: str | Path) -> Iterator[pq.ParquetFile]:
     # With a buffer it reads a page at a time, and not a row group's whole column.
-    options = {"buffer_size": 1 << 20, "pre_buffer": False}
-    with _errors(path, "Parquet"), pq.ParquetFile(path, metadata=metadata, **options) as file:
+    with _errors(path, "Parquet"), pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
         yield file
 
 

@@ -20,11 +20,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from prefeat.common.arrays import Array
 from prefeat.common.errors import InputError
 from prefeat.processing.inputs.formats.texts import Run, join_runs, line_numbers
 from prefeat.processing.inputs.lines import BOM, Block, Report, refuse, text_blocks
 from prefeat.processing.inputs.raw import Part, RawTable, Reading, loose, named_table
-from prefeat.processing.inputs.vectors import vector, where
+from prefeat.processing.inputs.vectors import Vector, vector, where
 
 DELIMITERS = ",;\t|"
 HEADER_WITHIN_LINES = 50
@@ -64,8 +65,12 @@ def read_delimited(path: Path, _: str, reading: Reading, *, usual: str) -> RawTa
                 f"{path}: took {len(titles)} line(s) above the header on line {header.line} for a title, "
                 f"from {titles[0][:60]!r} on."
             )
-        quotes = _has_quoting(path, header, reading) if reading.quotes is None else reading.quotes
-        columns, part = join_runs(_runs(path, header, quotes, reading), reading)
+        is_tabbed, quotes = header.delimiter == "\t", reading.quotes
+        if quotes is None and is_tabbed:
+            quotes = _has_quoting(path, header, reading)
+        columns, part = join_runs(_runs(path, header, quotes is not False, reading), reading)
+        if quotes is None and any(where(pc.match_substring(x, "\n")).any() for x in columns.values()):
+            _has_quoting(path, header, reading)
     finally:
         csv.field_size_limit(limit)
     table = named_table(path, header.names[: len(columns)], columns.values(), part)
@@ -117,48 +122,64 @@ def _only_titles(above: list[str], header: _Header) -> bool:
 # Whether quotes enclose cells or are text. Many programs write TSV with no quoting at all.
 
 
+@dataclass
+class _Quotes:
+    """The uses of quotes in a file's lines, each taken alone."""
+
+    enclosing: bool = False
+    as_text: bool = False
+    opening_line: int | None = None
+    """The first on which a cell opens with a quote, and does not end with one."""
+
+
 def _has_quoting(path: Path, header: _Header, reading: Reading) -> bool:
     """Raises if both ways make sense of the file, and differ."""
-    gap, pad = re.escape(header.delimiter), " *" if header.padded else ""
-    quoted, start, end = f'{pad}"(?:[^"{gap}]|"")*"', f"(?:^|{gap})", f"(?:{gap}|$)"
-    cell = f'(?:{quoted}|[^"{gap}]*)'
-    has_quoted = has_bare = False
-    opening = None
-    for block in text_blocks(path, skip=header.line):
-        if '"' not in block.text:
-            continue
-        lines = pc.utf8_rtrim(vector(block.lines(refuse(path))), "\n")
-        needed = pc.count_substring(pc.utf8_rtrim(lines, header.delimiter + " "), header.delimiter).to_numpy()
-        given = pc.count_substring(lines, header.delimiter).to_numpy()
-        fits = (needed < len(header.names)) & (given >= len(header.names) - 1)
-        if not (fits | ~_matching(lines, f"[^{gap} ]")).all():
-            return True
-        has_quoted |= _matching(lines, start + quoted + end).any()
-        odd = ~_matching(lines, f"^{cell}(?:{gap}{cell})*$")
-        has_bare |= odd.any()
-        if opening is None and odd.any():
-            cell_or_bare = f'(?:{quoted}|{pad}(?:[^"{gap}{pad[:1]}][^{gap}]*)?)'
-            found = np.flatnonzero(~_matching(lines, f"^{cell_or_bare}(?:{gap}{cell_or_bare})*$"))
-            opening = block.first + found[0] if len(found) else None
-    is_tabbed = header.delimiter == "\t"
-    if opening and _parses(path, header):
-        problem = (
-            f"line {opening}: a quote opens a cell and a later line's closes it, yet each line is a row too"
-        )
-    elif is_tabbed and has_quoted and has_bare:
+    found, is_tabbed = _find_quotes(path, header), header.delimiter == "\t"
+    if found is None:
+        return True
+    line = found.opening_line
+    if line and _parses(path, header):
+        problem = f"line {line}: a quote opens a cell that runs on over lines which could be rows"
+    elif is_tabbed and found.enclosing and found.as_text:
         problem = "some cells are in quotes, and others have quotes as text"
-    elif is_tabbed and opening:
-        reading.notes.append(
-            f"{path}: quotes are read as text, since the one on line {opening} encloses no cell."
-        )
+    elif is_tabbed and line:
+        reading.notes.append(f"{path}: quotes are read as text, since that on line {line} encloses no cell.")
         return False
     else:
         return True
     raise InputError(f"{path}, {problem}. {_NO_QUOTES}; if they enclose cells, with --quotes (quotes=True).")
 
 
-def _matching(lines: Any, pattern: str) -> Any:
+def _find_quotes(path: Path, header: _Header) -> _Quotes | None:
+    """None if a line cannot be a row, and so shows that cells do run over several."""
+    delimiter, gaps = header.delimiter, len(header.names) - 1
+    gap, pad = re.escape(delimiter), " *" if header.padded else ""
+    quoted = f'{pad}"(?:[^"]|"")*"'
+    found = _Quotes()
+    for block in (block for block in text_blocks(path, skip=header.line) if '"' in block.text):
+        lines = pc.utf8_rtrim(vector(block.lines(refuse(path))), "\n")
+        has_text = ~_all_cells(lines, f'{quoted}|[^"{gap}]*', gap)
+        opens = ~_all_cells(lines, f'{quoted}|{pad}(?:[^"{gap}{pad[:1]}][^{gap}]*)?', gap)
+        encloses = _matching(lines, f"(?:^|{gap}){quoted}(?:{gap}|$)")
+        is_short = pc.count_substring(lines, delimiter).to_numpy() < gaps
+        is_long = pc.count_substring(pc.utf8_rtrim(lines, delimiter + " "), delimiter).to_numpy() > gaps
+        # Among tabs only a line with a quote tells, so that one broken row does not decide for all.
+        tells = _matching(lines, '"' if delimiter == "\t" else f"[^{gap} ]")
+        if (tells & (is_short | (is_long & ~opens & ~encloses))).any():
+            return None
+        found.enclosing |= bool(encloses.any())
+        found.as_text |= bool(has_text.any())
+        if opens.any() and not found.opening_line:
+            found.opening_line = block.first + int(opens.argmax())
+    return found
+
+
+def _matching(lines: Vector, pattern: str) -> Array:
     return where(pc.match_substring_regex(lines, pattern))
+
+
+def _all_cells(lines: Vector, cell: str, gap: str) -> Array:
+    return _matching(lines, f"^(?:{cell})(?:{gap}(?:{cell}))*$")
 
 
 def _parses(path: Path, header: _Header) -> bool:
@@ -175,9 +196,9 @@ def _parses(path: Path, header: _Header) -> bool:
 
 
 def _runs(path: Path, header: _Header, quotes: bool, reading: Reading) -> Iterator[Run]:
-    blocks, report = text_blocks(path, skip=header.line), reading.report(path)
+    blocks = text_blocks(path, skip=header.line)
     for block in blocks:
-        yield _by_arrow(block, header, quotes) or _by_python(path, block, blocks, header, quotes, report)
+        yield _by_arrow(block, header, quotes) or _by_python(path, block, blocks, header, quotes, reading)
 
 
 def _by_arrow(block: Block, header: _Header, quotes: bool) -> Run | None:
@@ -219,7 +240,7 @@ def _by_arrow(block: Block, header: _Header, quotes: bool) -> Run | None:
 
 
 def _by_python(
-    path: Path, block: Block, later: Iterator[Block], header: _Header, quotes: bool, report: Report
+    path: Path, block: Block, later: Iterator[Block], header: _Header, quotes: bool, reading: Reading
 ) -> Run:
     """Takes the later blocks too, for as long as a cell runs on into the next."""
     lines = block.lines(refuse(path))
@@ -242,9 +263,9 @@ def _by_python(
                 f'({error}). Put the whole cell in quotes and double those inside it: """Hi"", she said". '
                 f"{_NO_QUOTES}."
             ) from None
-        is_empty_text = width == 1 and lines[start] == '""\n'
+        is_empty_text = width == 1 and reading.needs_text and lines[start] == '""\n'
         if (len(row) != width or row[0].strip() in doubtful) and not is_empty_text:
-            row = _fit(row, header, block.first + start, report)
+            row = _fit(row, header, block.first + start, reading.report(path))
         if row:
             if "" in row:
                 row = _with_nulls(row, "".join(lines[start : reader.line_num]) if quotes else "", header)

@@ -12,13 +12,23 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.json
 
 from prefeat.common.errors import InputError
 from prefeat.processing.inputs.formats.python import from_rows
-from prefeat.processing.inputs.lines import Block, Report, filled_lines, json_objects, refuse, text_blocks
+from prefeat.processing.inputs.lines import BOM, Block, Report, json_objects, refuse, text_blocks
 from prefeat.processing.inputs.raw import Part, RawTable, Reading, loose, named_table
-from prefeat.processing.inputs.vectors import Column, Vector, joined, stacked, to_column, transpose, vector
+from prefeat.processing.inputs.vectors import (
+    Column,
+    Vector,
+    joined,
+    stacked,
+    to_column,
+    transpose,
+    vector,
+    where,
+)
 
 _SAMPLE_CHARACTERS = 16_384
 _EXACT = [pa.string(), pa.int64(), pa.bool_()]
@@ -50,12 +60,14 @@ def _table(path: Path, runs: Iterator[Run], reading: Reading) -> RawTable:
 
 def read_lines(path: Path, _: str, reading: Reading) -> RawTable:
     def read(block: Block) -> Run:
-        texts = dict(filled_lines(block, refuse(path)))
+        lines = vector(block.lines(refuse(path)))
+        texts = pc.utf8_trim_whitespace(pc.utf8_ltrim(lines, BOM))  # Joined files have a mark at each seam.
+        filled = np.flatnonzero(where(pc.not_equal(texts, "")))
         # Spreadsheets save tab-separated tables as .txt. A prompt may hold commas, but hardly a tab.
-        number, first = next(iter(texts.items()), (0, ""))
-        if block.first == 1 and "\t" in first and reading.known & set(map(loose, first.split("\t"))):
-            refuse(path)(number, "expected an input, found a header. Rename it to .tsv")
-        return Run({reading.bare: vector(list(texts.values()))}, line_numbers(list(texts)))
+        first = texts[filled[0]].as_py() if block.first == 1 and len(filled) else ""
+        if "\t" in first and reading.known & set(map(loose, first.split("\t"))):
+            refuse(path)(1 + filled[0], "expected an input, found a header. Rename it to .tsv")
+        return Run({reading.bare: texts.take(filled)}, line_numbers(block.first + filled))
 
     return _table(path, map(read, text_blocks(path)), reading)
 
