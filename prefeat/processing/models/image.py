@@ -6,8 +6,6 @@ import os
 from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from prefeat.processing.models.preparing import pictures
 from prefeat.processing.models.preparing.crops import pop_crops
 from prefeat.processing.models.vision import VisionTeacher, check_versions
@@ -54,4 +52,4 @@ class ImageTeacher(VisionTeacher):
 
     def prepare(self, row: Row) -> Tensor:
         """The row's image as float32 [3, height, width]."""
-        return self._pixels(np.asarray(pictures.read_picture(row["media"]))[None], row)[0]
+        return self._pixels(pictures.read_picture(row["media"]), row)[0]

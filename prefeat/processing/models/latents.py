@@ -24,6 +24,8 @@ from prefeat.store import put_batch
 from prefeat.store.schema import Ragged
 
 if TYPE_CHECKING:
+    from PIL.Image import Image
+
     from prefeat.store import Record
 
 _WEIGHTS = "diffusion_pytorch_model.safetensors"
@@ -120,7 +122,7 @@ class _Latents(NamedTeacher):
             put_batch(records, self.name(word), np.array([getattr(item, word) for item in batch], np.int32))
 
     @abstractmethod
-    def _read(self, row: Row) -> NDArray[np.uint8]: ...
+    def _read(self, row: Row) -> NDArray[np.uint8] | Image: ...
 
     @abstractmethod
     def _size(self, row: Row) -> tuple[int, int]: ...
@@ -186,8 +188,8 @@ class LatentTeacher(_Latents):
     def edition(self, row: Row) -> str:
         return pictures.picture_edition(row["media"])
 
-    def _read(self, row: Row) -> NDArray[np.uint8]:
-        return np.asarray(pictures.read_picture(row["media"]))[None]
+    def _read(self, row: Row) -> Image:
+        return pictures.read_picture(row["media"])
 
     def _size(self, row: Row) -> tuple[int, int]:
         return pictures.picture_size(row["media"])

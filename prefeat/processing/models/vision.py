@@ -19,6 +19,7 @@ from prefeat.processing.teacher import Row
 from prefeat.store.schema import Ragged, Stage
 
 if TYPE_CHECKING:
+    from PIL.Image import Image
     from torch import Tensor
 
     from prefeat.store import Record
@@ -113,7 +114,7 @@ class VisionTeacher(ModelTeacher):
         fields = self._tap_fields(self._shapes, self._leading)
         return self._make_stage(fields, self._contract | {"decoder": decoder})
 
-    def _pixels(self, frames: NDArray[Any], row: Row) -> Tensor:
+    def _pixels(self, frames: NDArray[Any] | Image, row: Row) -> Tensor:
         if self._crops is None:
             return self._preprocessing(frames, row["media"])
         cropped = self._crops.take(frames, row)

@@ -7,6 +7,7 @@ import sys
 
 import diffusers
 import numpy as np
+import pyarrow.parquet
 import pytest
 import torch
 import transformers
@@ -95,11 +96,11 @@ def cell(store, field, **key):
 @pytest.mark.filterwarnings("ignore:The `local_dir_use_symlinks`")  # from diffusers' own download
 def test_sd_latents_and_t5_embeddings_match_direct_calls(photos, tmp_path):
     captions = {name: f"a {name} picture" + " of noise" * len(name) for name in PICTURES}
-    table = photos / "captions.csv"
-    table.write_text("id,image,caption\n" + "".join(f"{name},{name},{captions[name]}\n" for name in PICTURES))
+    for name, caption in captions.items():
+        (photos / name).with_suffix(".txt").write_text(caption)
     exact = ("--dtype", "float32")
-    command(table, tmp_path / "s", "--model", SD_VAE, "--resolution", 32, "--bucket-step", 16, *exact)
-    command(table, tmp_path / "s", "--model", T5, "--stage", "t5", *exact)
+    command(photos, tmp_path / "s", "--model", SD_VAE, "--resolution", 32, "--bucket-step", 16, *exact)
+    command(photos, tmp_path / "s", "--model", T5, "--stage", "t5", *exact)
     store = pf.open(tmp_path / "s")
     vae = diffusers.AutoencoderKL.from_pretrained(SD_VAE).requires_grad_(False)
     tokenizer = transformers.AutoTokenizer.from_pretrained(T5)
@@ -208,6 +209,16 @@ def test_a_pipelines_video_autoencoder_takes_images(photos, tmp_path):
     assert not store.stages["features"].fields["latent"].ragged
     direct = vae.encode(signed(crop_of(photos, "again.png"))[:, :, None]).latent_dist.mean[0, :, 0]
     assert_close(cell(store, "latent", case="again.png"), direct, rtol=1e-4, atol=1e-4)
+
+
+def test_nameless_bytes_in_a_table_are_taken_for_images(photos, tmp_path):
+    vae = save_autoencoder(tmp_path / "vae")
+    rows = [{"id": name, "image": {"bytes": (photos / name).read_bytes(), "path": None}} for name in PICTURES]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "train.parquet")
+    options = ("--resolution", 32, "--bucket-step", 16, "--dtype", "float32")
+    command(tmp_path / "train.parquet", tmp_path / "s", "--model", tmp_path / "vae", *options)
+    direct = vae.encode(signed(crop_of(photos, "tall.png"))).latent_dist.mean[0]
+    assert_close(cell(pf.open(tmp_path / "s"), "latent", case="tall.png"), direct, rtol=1e-4, atol=1e-4)
 
 
 def test_an_autoencoder_without_a_posterior_stores_its_point(photos, tmp_path):

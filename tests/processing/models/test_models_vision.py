@@ -18,6 +18,7 @@ from transformers import AutoModel
 import prefeat as pf
 from prefeat.common.errors import ContractError, InputError, UsageError
 from prefeat.processing.models import ImageTeacher, VideoTeacher
+from prefeat.processing.models.choice import teacher_class
 from prefeat.processing.models.loading.checkpoint import Checkpoint
 from prefeat.processing.models.preparing.preprocessing import Preprocessing
 from prefeat.processing.video import Window
@@ -119,7 +120,7 @@ def test_a_video_model_sets_the_clip_length(video_model):
 
 
 @pytest.mark.parametrize(
-    ("model_type", "config", "teacher_class"),
+    ("model_type", "config", "make"),
     [
         ("vit", PATCHES, ImageTeacher),
         ("dinov2_with_registers", PATCHES, ImageTeacher),
@@ -128,11 +129,11 @@ def test_a_video_model_sets_the_clip_length(video_model):
         ("videomae", PATCHES | {"num_frames": 4}, VideoTeacher),
     ],
 )
-def test_other_architectures_match_a_direct_call(tmp_path, model_type, config, teacher_class):
+def test_other_architectures_match_a_direct_call(tmp_path, model_type, config, make):
     folder = save_processor(save_model(tmp_path / "model", model_type, **config))
-    path = write_clip(tmp_path / "a.mp4") if teacher_class is VideoTeacher else tmp_path / "a.png"
+    path = write_clip(tmp_path / "a.mp4") if make is VideoTeacher else tmp_path / "a.png"
     Image.fromarray(noise(40, 50)).save(tmp_path / "a.png")
-    teacher = teacher_class(folder, blocks=[1], dtype="float32")
+    teacher = make(folder, blocks=[1], dtype="float32")
     stored = run_teacher(teacher, tmp_path / "store", {"a": path})["hidden"].at(case="a", block=1).torch()
     model = AutoModel.from_pretrained(folder)
     tower = model.vision_model if model_type == "clip" else model
@@ -173,6 +174,7 @@ def test_preprocessing_matches_the_models_own_processor(tmp_path, family, settin
     for shape in [(301, 457), (61, 17)]:
         frames = noise(1, *shape)
         assert_close(preprocessing(frames), processed(tmp_path, frames, family), rtol=0, atol=1e-6)
+        assert torch.equal(preprocessing(Image.fromarray(frames[0])), preprocessing(frames))
 
 
 @pytest.mark.parametrize(
@@ -272,6 +274,12 @@ def test_an_own_decoder_needs_its_own_name(video_model):
     for name in (None, "pyav"):
         with pytest.raises(UsageError, match="decoder_name"):
             VideoTeacher(video_model, decoder=decode_window, decoder_name=name)
+
+
+def test_a_model_of_two_halves_takes_what_the_inputs_have(tmp_path):
+    model = save_processor(save_model(tmp_path, "clip", vision_config=PATCHES, text_config=SIZES))
+    assert teacher_class(model, [{"id": "a", "caption": "a cat"}]) is pf.TextTeacher
+    assert teacher_class(model, [{"id": "a", "caption": "a cat", "image": "a.jfif"}]) is ImageTeacher
 
 
 def test_a_folders_pictures_are_all_built_or_named(image_model, tmp_path):

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,9 @@ from numpy.typing import NDArray
 from prefeat.common.arguments import check_count
 from prefeat.common.errors import InputError, UsageError
 from prefeat.processing.teacher import Row
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 # Resizing a sliver by its short side would take gigabytes.
 _MAX_ASPECT = 200
@@ -24,7 +27,7 @@ class Cropped(NamedTuple):
     """[frame, height, width, 3]"""
     crop: tuple[int, int, int, int]
     """Its top, left, height and width in the resized picture."""
-    original_size: tuple[int, int]
+    original_size: Sequence[int]
 
 
 class Crops:
@@ -68,23 +71,25 @@ class Crops:
             return self.bucket(*size())
         return None
 
-    def take(self, frames: NDArray[np.uint8], row: Row) -> Cropped:
+    def take(self, frames: NDArray[np.uint8] | Image, row: Row) -> Cropped:
         """Resize until the bucket is just covered, and keep the centre, mirrored if the row says so."""
-        from PIL.Image import Resampling, fromarray
+        from PIL.Image import Image, Resampling, fromarray
 
-        original = frames.shape[1], frames.shape[2]
-        check_proportions(*original, row["media"])
+        count, *original = (1, frames.height, frames.width) if isinstance(frames, Image) else frames.shape[:3]
+        pictures = [frames] if isinstance(frames, Image) else map(fromarray, frames)
+        check_proportions(original, row["media"])
         height, width = self.bucket(*original)
         scale = max(height / original[0], width / original[1])
         full_height, full_width = (round(side * scale) for side in original)
         top, left = (full_height - height) // 2, (full_width - width) // 2
         flip = bool(self.dimensions and row["flip"])
-        pixels = np.empty((len(frames), height, width, 3), np.uint8)
-        for frame, out in zip(frames, pixels, strict=True):
-            resized = fromarray(frame).resize((full_width, full_height), Resampling.LANCZOS)
+        pixels = np.empty((count, height, width, 3), np.uint8)
+        for picture, out in zip(pictures, pixels, strict=True):
+            resized = picture.resize((full_width, full_height), Resampling.LANCZOS)
             box = np.asarray(resized)[top : top + height, left : left + width]
             out[...] = box[:, ::-1] if flip else box
-        return Cropped(pixels, (top, full_width - width - left if flip else left, height, width), original)
+        left = full_width - width - left if flip else left
+        return Cropped(pixels, (top, left, height, width), original)
 
 
 def pop_crops(options: dict[str, Any]) -> Crops | None:
@@ -97,6 +102,6 @@ def pop_crops(options: dict[str, Any]) -> Crops | None:
     return None
 
 
-def check_proportions(height: int, width: int, media: object) -> None:
-    if max(height, width) > _MAX_ASPECT * min(height, width):
-        raise InputError(f"{media}: its sides, {width} and {height}, are over {_MAX_ASPECT} to 1.")
+def check_proportions(sides: Sequence[int], media: object) -> None:
+    if max(sides) > _MAX_ASPECT * min(sides):
+        raise InputError(f"{media}: its sides, {max(sides)} and {min(sides)}, are over {_MAX_ASPECT} to 1.")

@@ -33,6 +33,8 @@ IMAGE_SUFFIXES = tuple(sorted(f"{_PILLOWS} {_HEIFS} {_CAMERA_RAWS} {_UNREADABLE}
 DECODER = {"name": "pillow", "orientation": "exif", "background": "white"}
 """For a contract."""
 
+# Tried first, since some formats have no signature and must be parsed to be ruled out.
+_USUAL = ("JPEG", "PNG", "WEBP", "TIFF")
 # Pillow only recognises these, or runs another program on them.
 _NOT_DECODED = ("BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF")
 _UNSIGNED_16_BITS = ("HEIF", "JPEG2000", "PNG", "PPM", "TIFF")
@@ -62,6 +64,13 @@ def picture_size(media: AnyFile) -> tuple[int, int]:
         return image.size if _orientation(image) in _SIDEWAYS else image.size[::-1]
 
     return _from_picture(media, measure)
+
+
+def is_picture(media: AnyFile) -> bool:
+    """Whether it begins as one."""
+    with suppress(InputError):
+        return bool(picture_size(media))
+    return False
 
 
 def picture_edition(media: AnyFile) -> str:
@@ -105,7 +114,7 @@ def _open(file: IO[bytes]) -> Image:
 
     Image.init()
     with suppress(UnidentifiedImageError):
-        return Image.open(file, formats=[name for name in Image.ID if name not in _NOT_DECODED])
+        return Image.open(file, formats=[*_USUAL, *(name for name in Image.ID if name not in _NOT_DECODED)])
     import pillow_heif
 
     file.seek(0)

@@ -15,6 +15,7 @@ from prefeat.processing.models.preparing.crops import check_proportions
 from prefeat.processing.models.survey import remembered
 
 if TYPE_CHECKING:
+    from PIL.Image import Image
     from torch import Tensor
 
 _NO_GEOMETRY = {"do_resize": False, "do_center_crop": False, "do_pad": False}
@@ -42,21 +43,21 @@ class Preprocessing:
         return make_processor(self._settings, self._model_type)
 
     def __call__(
-        self, frames: NDArray[Any], media: object = "The picture", size: Sequence[int] | None = None
+        self, frames: NDArray[Any] | Image, media: object = "The picture", size: Sequence[int] | None = None
     ) -> Tensor:
-        """From [n, H, W, 3], uint8 or float32 in [0, 1], to a new float32 [n, 3, *crop].
+        """From a picture or [n, H, W, 3], uint8 or float32 in [0, 1], to a new float32 [n, 3, *crop].
 
         With a `size`, the whole of each frame is resized to that, and the processor only normalises it.
         """
         import torch
-        from PIL.Image import Resampling, fromarray
+        from PIL.Image import Image, Resampling, fromarray
 
+        if size is None and isinstance(self.description["resize"], int):
+            check_proportions(frames.size if isinstance(frames, Image) else frames.shape[1:3], media)
+        if isinstance(frames, Image):
+            frames = np.asarray(self._resized(frames))[None]
         if size is not None:
-            frames = np.array(
-                [fromarray(frame).resize((size[1], size[0]), Resampling.BICUBIC) for frame in frames]
-            )
-        elif isinstance(self.description["resize"], int):
-            check_proportions(frames.shape[1], frames.shape[2], media)
+            frames = np.array([fromarray(x).resize((size[1], size[0]), Resampling.BICUBIC) for x in frames])
         options = {"input_data_format": "channels_last"} | ({} if size is None else _NO_GEOMETRY)
         pixels = np.empty((len(frames), 3, *(size or self.crop)), np.float32)
         # A frame at a time, so that no float copy of a whole full-size clip is ever made.
@@ -65,6 +66,19 @@ class Preprocessing:
             (found,) = self._processor([picture], **options).pixel_values
             out[...] = np.asarray(found)  # VideoMAE's gives a list of one frame.
         return torch.from_numpy(pixels)
+
+    def _resized(self, picture: Image) -> Image:
+        """A processor copies a picture twice before it resizes, which is slow for a large one.
+
+        So where its size is known, it gets a picture that already has it.
+        """
+        from PIL.Image import Resampling
+
+        if self.description.get("resizer") != "pillow":
+            return picture
+        resize, short = self.description["resize"], min(picture.size)
+        size = [resize * side // short for side in picture.size] if isinstance(resize, int) else resize[::-1]
+        return picture.resize(size, Resampling[self.description["resample"].upper()])
 
 
 def _read_settings(checkpoint: Checkpoint, *, video: bool) -> dict[str, Any]:
