@@ -54,6 +54,7 @@ _GROUPS: dict[str, dict[str, dict[str, Any]]] = {
         "blocks": {"type": _blocks, "metavar": "3,7", "help": "blocks' outputs, from 0, or -1 for the last"},
         "pool": {"choices": ["mean", "cls", "last"], "help": "one vector in place of a record's tokens"},
         "dtype": {**_FLOATS, "help": "the type that is stored (default: bfloat16)"},
+        "keep_bits": {**_NUMBER, "help": "round to N mantissa bits, for a smaller store (default: all)"},
         "stage": {"metavar": "NAME", "help": "the stage to write (default: features)"},
     },
     "loading --model": {
@@ -110,7 +111,9 @@ def _flag(name: str) -> str:
 def add_teacher_arguments(parser: argparse.ArgumentParser, *, required: bool) -> None:
     group = parser.add_argument_group("teacher")
     choice = group.add_mutually_exclusive_group(required=required)
-    choice.add_argument("--model", help="a transformers or timm model, or a LoRA: a hub name or a folder")
+    choice.add_argument(
+        "--model", help="a transformers or timm model, a LoRA or a diffusers VAE, by name or folder"
+    )
     choice.add_argument("--teacher", metavar="MODULE:CLASS", help="a teacher of your own")
     group.add_argument(
         "--set", type=_setting, action="append", default=[], metavar="NAME=VALUE",

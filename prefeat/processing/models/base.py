@@ -40,6 +40,7 @@ class NamedTeacher(Teacher):
 
     Args:
         dtype: The type that is stored.
+        keep_bits: Round its values to that many mantissa bits, for a smaller store.
         stage: The name of the stage.
         batch_size: The most records in one pass.
     """
@@ -47,9 +48,15 @@ class NamedTeacher(Teacher):
     _per: tuple[str, ...] = ("case",)
 
     def __init__(
-        self, *, dtype: str = "bfloat16", stage: str = DEFAULT_STAGE, batch_size: int | None = None
+        self,
+        *,
+        dtype: str = "bfloat16",
+        keep_bits: int | None = None,
+        stage: str = DEFAULT_STAGE,
+        batch_size: int | None = None,
     ) -> None:
         self.dtype = check_choice(dtype, "dtype", FLOATS)
+        self.keep_bits = keep_bits
         self.batch_size = check_count(self.batch_size if batch_size is None else batch_size, "batch_size")
         self._stage_name = check_name(stage, "stage")
 
@@ -78,13 +85,17 @@ class NamedTeacher(Teacher):
             yield f"--blocks {','.join(map(str, theirs['blocks']))}"
         if theirs.get("precision") not in (None, mine.get("precision")):
             yield f"--precision {theirs['precision']}"
+        for bits in {field.keep_bits for field in stored.fields.values()} - {None, self.keep_bits}:
+            yield f"--keep-bits {bits}"
 
     def _make_stage(self, fields: Mapping[str, Field], contract: Mapping[str, Any]) -> Stage:
         named = {self.name(word): field for word, field in fields.items()}
         return Stage(self._stage_name, per=self._per, contract=contract, fields=named)
 
-    def _case_field(self, axes: Axes, dtype: str, *, round: bool = False) -> Field:
-        return Field(self._per, self._named(axes), dtype, round=round)
+    def _case_field(self, axes: Axes, dtype: str, *, round: bool = False, dims: Sequence[str] = ()) -> Field:
+        """`round` is for activations, which also take `keep_bits`. `dims` follow those of a record."""
+        keep_bits = self.keep_bits if round else None
+        return Field((*self._per, *dims), self._named(axes), dtype, round=round, keep_bits=keep_bits)
 
     def _named(self, axes: Axes) -> dict[str, int | Ragged]:
         return {self.name(axis): size for axis, size in axes.items()}
@@ -183,8 +194,8 @@ class TappedTeacher(NamedTeacher):
             named = {
                 axis if sizes.setdefault(axis, n) == n else f"{word}_{axis}": n for axis, n in own.items()
             }
-            dims = (*self._per, self.name("block")) if word in by_block else self._per
-            fields[word] = Field(dims, self._named(named), self.dtype, round=True)
+            dims = [self.name("block")] if word in by_block else []
+            fields[word] = self._case_field(named, self.dtype, round=True, dims=dims)
         return fields
 
     def _put(

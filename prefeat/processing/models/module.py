@@ -41,8 +41,8 @@ class ModuleTeacher(TappedTeacher):
         suffixes: The file endings to take from a folder of inputs.
         max_tokens: The most tokens of a record, if their number varies.
         contract: JSON for whatever else decides the values, such as the version of `prepare`.
-        options: Those of all model teachers: outputs, modules, blocks, pool, dtype, precision, stage and
-            batch_size.
+        options: Those of all model teachers: outputs, modules, blocks, pool, dtype, keep_bits,
+            precision, stage and batch_size.
 
     Example:
         pf.ModuleTeacher(net, load_picture, example=torch.zeros(3, 64, 64), modules=["layer3"], pool="mean")

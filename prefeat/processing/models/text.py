@@ -50,8 +50,8 @@ class TextTeacher(ModelTeacher):
         truncate: Cut off its end instead.
         kv: Store the `keys` and `values` [head, token, head_width] of `blocks`, or else of the last block.
         top_k: Store `top_logprobs` and `top_ids` [token, top], where row t predicts token t + 1.
-        options: Those of all model teachers: outputs, modules, blocks, pool, dtype, precision, stage,
-            batch_size and revision.
+        options: Those of all model teachers: outputs, modules, blocks, pool, dtype, keep_bits,
+            precision, stage, batch_size and revision.
 
     Example:
         pf.TextTeacher("HuggingFaceTB/SmolLM2-135M-Instruct", top_k=32)
@@ -226,7 +226,8 @@ class TextTeacher(ModelTeacher):
                 raise UsageError(f"top_k is {self.top_k}, but the vocabulary has {self._vocabulary} ids.")
             axes: Axes = {"token": token, "top": self.top_k}
             # Log-probabilities have a small range, so float16's three more bits are all gain.
-            fields["top_logprobs"] = self._case_field(axes, self.dtype.replace("bfloat", "float"), round=True)
+            logprobs = self._case_field(axes, self.dtype.replace("bfloat", "float"))
+            fields["top_logprobs"] = logprobs.replace(round=True)
             fields["top_ids"] = self._case_field(axes, "int32")
         return fields
 
@@ -269,7 +270,7 @@ class TextTeacher(ModelTeacher):
             }
             # Its top tokens stay in their wider types.
             typed = mine.fields[name] if self.name("top") in axes else fields[name]
-            fields[name] = Field(fields[name].dims, axes, typed.dtype, round=typed.round)
+            fields[name] = fields[name].replace(axes=axes, dtype=typed.dtype, round=typed.round)
         return stored.replace(contract=contract, fields=fields)
 
     def _options_to_resume(self, stored: Stage) -> Iterator[str]:

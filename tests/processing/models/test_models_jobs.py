@@ -123,3 +123,18 @@ def test_truncate_finishes_a_build_that_has_the_empty_prompt(llama):
     build(inputs, llama, code=1)
     store = build(inputs, llama, "--truncate")
     assert [len(cell(store, "last_hidden_state", case)) for case in ("empty", "long")] == [1, 64]
+
+
+def test_keep_bits_rounds_the_activations_alone(llama, capsys):
+    inputs, options = write_rows([{"id": "a", "text": "A cat"}]), ("--blocks", "0", "--top-k", "4")
+    store = build(inputs, llama, *options, "--keep-bits", "3")
+    direct = AutoModelForCausalLM.from_pretrained(llama)(
+        cell(store, "token_ids", "a")[None], output_hidden_states=True
+    )
+    stored = cell(store, "hidden", "a", block=0)
+    assert_close(stored, direct.hidden_states[1][0], rtol=2**-4, atol=0)
+    assert not (stored.view(torch.int32) & (2**20 - 1)).any()
+    top = direct.logits[0].log_softmax(-1).topk(4).values
+    assert_close(cell(store, "top_logprobs", "a"), top, rtol=2**-10, atol=1e-4)
+    build(inputs, llama, *options, code=1)
+    assert "give --keep-bits 3" in capsys.readouterr().err
