@@ -1,11 +1,14 @@
 from .adapters.export import export as export
 from .adapters.importing import import_files as import_files
 from .adapters.importing.features import import_features as import_features
-from .adapters.report import write_report as write_report
+from .adapters.report import statistics as statistics, write_report as write_report
 from .adapters.split import split as split
+from .adapters.torch.columns import Classes as Classes
 from .adapters.torch.dataset import Dataset as Dataset
 from .adapters.torch.loader import Loader as Loader
+from .adapters.torch.mixture import Mixture as Mixture
 from .adapters.torch.sampler import Sampler as Sampler
+from .adapters.torch.tokens import TokenLoader as TokenLoader
 from .common.errors import (
     ContractError as ContractError,
     DamageError as DamageError,

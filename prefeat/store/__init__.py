@@ -17,10 +17,21 @@ from prefeat.store.access import (
 from prefeat.store.commits.consistency import consistently
 from prefeat.store.commits.stage import StoredStage
 from prefeat.store.format.layout import StageLayout
-from prefeat.store.read.keys import Keys
+from prefeat.store.read.keys import Keys, addition_of
+from prefeat.store.read.picks import WHOLE, Picks
 from prefeat.store.read.plan import Stack
-from prefeat.store.read.run import TileRead, run_reads
-from prefeat.store.read.views import StoredField, View, describe_cell, stack_views, stage_of, view_at
+from prefeat.store.read.run import Plan, run_plans
+from prefeat.store.read.views import (
+    StoredField,
+    Template,
+    View,
+    describe_cell,
+    first_view,
+    pick_views,
+    stack_views,
+    stage_of,
+    view_at,
+)
 from prefeat.store.storage.locations import Location, local_folder
 from prefeat.store.store import Store, create, done_mask, open, stored_stage
 from prefeat.store.summary import as_text
@@ -76,11 +87,17 @@ __all__ = [  # noqa: RUF022 - in groups
     "stale_error",
     "stored_stage",
     # Reading many views at once
+    "WHOLE",
+    "Picks",
+    "Plan",
     "Stack",
-    "TileRead",
+    "Template",
+    "addition_of",
     "consistently",
     "describe_cell",
-    "run_reads",
+    "first_view",
+    "pick_views",
+    "run_plans",
     "stack_views",
     "view_at",
 ]

@@ -16,7 +16,7 @@ from tiny_models import save_language_model, save_video_model
 
 import prefeat as pf
 from prefeat.adapters.workloads import VideoCache
-from prefeat.store.format import codec
+from prefeat.store.read import native
 
 BLOCKS = [3, 7, 11]
 FIELDS = {
@@ -73,7 +73,7 @@ def test_many_shards_become_few_without_encoding_again(tmp_path, target, monkeyp
     store = write(tmp_path / "old.zarr", range(30))
     before = snapshot(tmp_path / "old.zarr")
     with monkeypatch.context() as patch:
-        patch.delattr(codec, "decode")
+        patch.setattr(native, "run", None)
         patch.delattr("prefeat.store.write.encoder.Encoder.store")
         code, result = command(capsys, "repack", store.location, target)
     counts = {"copied": 30, "kept": 0, "failed": 0, "missing": 0, "shards": 1, "source_shards": 30}

@@ -1,5 +1,5 @@
-"""One self-contained HTML page about what a store holds: `prefeat report`."""
+"""What a store's values are like: `prefeat report`'s page, and a field's statistics."""
 
-from prefeat.adapters.report.page import write_report
+import lazy_loader
 
-__all__ = ["write_report"]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -12,6 +12,8 @@ from prefeat.adapters.report.tally import Sums, ratio
 from prefeat.common.arrays import Array, ceil_div
 from prefeat.store.schema import Key, Status
 
+NOT_WANTED = len(Status)
+"""In the place of a status: no input asked for the key, or it was dropped."""
 MAX_SQUARES = 2000
 MAX_ROWS = 10
 CHANNEL_RMS_FACTOR = 5
@@ -99,7 +101,9 @@ def squares(status: Array) -> tuple[int, Array]:
     flat = status.reshape(-1)
     each = max(1, ceil_div(flat.size, MAX_SQUARES))
     runs = (flat[start : start + each] for start in range(0, flat.size, each))
-    return each, np.array([np.bincount(run, minlength=len(Status)) for run in runs]).reshape(-1, len(Status))
+    return each, np.array([np.bincount(run, minlength=NOT_WANTED + 1) for run in runs]).reshape(
+        -1, NOT_WANTED + 1
+    )
 
 
 def reasons(failures: Sequence[tuple[Key, str]]) -> list[tuple[str, int, list[Key]]]:

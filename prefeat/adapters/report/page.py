@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import jinja2
 import numpy as np
 
-from prefeat.adapters.blocks import stage_lengths
+from prefeat.adapters.blocks import corner, stage_lengths
 from prefeat.adapters.report import figures, findings, pca, sample
 from prefeat.adapters.report.grid import Grid, channel_axis, possible_grids, stated_grid
 from prefeat.adapters.report.measure import measure
@@ -25,7 +25,7 @@ from prefeat.common.errors import LabelError, UsageError
 from prefeat.common.files import storage_errors
 from prefeat.common.progress import format_bytes
 from prefeat.common.results import JsonResult
-from prefeat.store import Store, StoredField, refuse_inside, stored_stage
+from prefeat.store import Store, StoredField, refuse_inside, stored_stage, wanted
 from prefeat.store.schema import ENCODED, Key, Status, describe
 
 if TYPE_CHECKING:
@@ -143,6 +143,8 @@ class StageSection:
     def __init__(self, store: Store, name: str, about: Json, records: sample.Records, seed: int) -> None:
         self.store, self.stored, self.about = store, stored_stage(store, name), about
         self.status = store.status(name)
+        asked = corner(wanted(self.stored), self.status.shape)
+        self.status[(self.status == Status.MISSING) & ~asked] = findings.NOT_WANTED
         self.keys = sample.choose(self.status, about["raw_bytes"], records, seed)
         self.lengths = stage_lengths(store, name, self.status)
         self.labels = store.dimensions
@@ -153,7 +155,7 @@ class StageSection:
         numeric = [field for field in fields if field.declared.dtype not in ENCODED and len(self.keys)]
         return {
             "about": self.about,
-            "records": {"total": self.status.size, **counts},
+            "records": {"total": sum(counts.values()), **counts},
             "sampled": len(self.keys),
             "map": self._map(),
             "reasons": findings.reasons(self.store.failures(self.stored.name)),
@@ -250,7 +252,8 @@ class StageSection:
 
 def _values(tally: Tally, nonfinite: int) -> Json:
     values = tally.values
-    found = [values.mean, values.deviation, values.low, values.high] if values.count else [np.nan] * 4
+    spread = values.moments
+    found = [spread.mean, spread.deviation, values.low, values.high] if values.count else [np.nan] * 4
     named = dict(zip(("mean", "deviation", "min", "max"), map(_finite, found), strict=True))
     return {"finite": values.count, "nonfinite": nonfinite, **named}
 

@@ -27,9 +27,14 @@ def choose(status: Array, raw_bytes: int, records: Records, seed: int) -> Array:
     done = np.flatnonzero(status == Status.DONE)
     if records is None:
         records = min(DEFAULT_RECORDS, max(MIN_RECORDS, DEFAULT_BYTES * len(done) // max(1, raw_bytes)))
-    if records != "all" and records < len(done):
-        done = np.sort(np.random.default_rng(seed).choice(done, records, replace=False))
-    return positions(done, status.shape)
+    return positions(done if records == "all" else draw(done, records, seed), status.shape)
+
+
+def draw(numbers: Array, most: int, seed: int) -> Array:
+    """A sorted random sample."""
+    return (
+        numbers if most >= len(numbers) else np.sort(np.random.default_rng(seed).choice(numbers, most, False))
+    )
 
 
 def positions(numbers: Array, shape: Sequence[int]) -> Array:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -58,13 +58,36 @@ def ratio(top: Array, bottom: Array) -> Array:
 
 
 @dataclass
+class Moments:
+    """The mean and the spread of some values, or of each of their columns."""
+
+    count: int = 0
+    mean: Any = 0.0
+    deviations: Any = 0.0
+    """The sum of squared differences from the mean, which unlike the sum of squares survives an offset."""
+
+    @staticmethod
+    def of(values: Array) -> Moments:
+        centred = values - (mean := values.mean(axis=0, dtype=np.float64))
+        return Moments(len(values), mean, np.einsum("i...,i...->...", centred, centred))
+
+    def add(self, other: Moments) -> None:
+        if other.count:
+            share, gap = other.count / (self.count + other.count), other.mean - self.mean
+            self.deviations += other.deviations + (gap * gap * share * self.count if self.count else 0)
+            self.mean += gap * share
+            self.count += other.count
+
+    @property
+    def deviation(self) -> Any:
+        return np.sqrt(self.deviations / self.count)
+
+
+@dataclass
 class Values:
     """The distribution of finite values. A bin is the upper half of a float32, so no range need be known."""
 
-    count: int = 0
-    mean: float = 0.0
-    deviations: float = 0.0
-    """The sum of squared differences from the mean, which unlike the sum of squares survives an offset."""
+    moments: Moments = field(default_factory=Moments)
     low: float = np.inf
     high: float = -np.inf
     bins: Array = field(default_factory=lambda: np.zeros(BINS, np.int64))
@@ -74,28 +97,20 @@ class Values:
         """`values` are flat and finite."""
         if not values.size:
             return cls()
-        mean = values.mean(dtype=np.float64)
-        centred = values - mean
         single = (
             values if values.dtype == np.float32 else values.clip(-_FLOAT32_MAX, _FLOAT32_MAX).astype("f4")
         )
         bins = np.bincount(single.view(np.uint32) >> 16, minlength=BINS)
-        deviations = float(np.einsum("i,i", centred, centred))
-        return cls(values.size, float(mean), deviations, float(values.min()), float(values.max()), bins)
+        return cls(Moments.of(values), float(values.min()), float(values.max()), bins)
 
     def add(self, other: Values) -> None:
-        if not other.count:
-            return
-        share, gap = other.count / (self.count + other.count), other.mean - self.mean
-        self.deviations += other.deviations + (gap * gap * share * self.count if self.count else 0)
-        self.mean += gap * share
-        self.count += other.count
+        self.moments.add(other.moments)
         self.low, self.high = min(self.low, other.low), max(self.high, other.high)
         self.bins += other.bins
 
     @property
-    def deviation(self) -> float:
-        return float(np.sqrt(self.deviations / self.count))
+    def count(self) -> int:
+        return self.moments.count
 
     def occupied(self) -> tuple[Array, Array, Array]:
         """The lower ends, upper ends and counts of the bins that hold values, in rising order."""

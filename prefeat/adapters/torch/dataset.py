@@ -1,85 +1,140 @@
 """A torch Dataset whose samples are described by lazy views."""
 
+# ruff: noqa: SLF001 - the functions at the end are how the Sampler and the loaders reach into a Dataset
+
 from __future__ import annotations
 
+import hashlib
 import itertools
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
-from math import prod
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
+from prefeat.adapters.keys import AnyKeys, PlacedKeys, check_keys, finished
 from prefeat.adapters.torch.buffers import Allocate, BufferPool
-from prefeat.adapters.torch.collate import MASK, Batch, Sample, columns, pad_tensors, read_views, stack_plain
-from prefeat.common.arrays import Array
+from prefeat.adapters.torch.collate import (
+    MASK,
+    Batch,
+    Gathered,
+    Sample,
+    Uneven,
+    check_not_empty,
+    columns,
+    gather_samples,
+    mask,
+    pad_tensors,
+    read_batch,
+    read_views,
+    stack_values,
+    uneven_axes,
+    value_shapes,
+    views_in,
+)
+from prefeat.adapters.torch.columns import Columns
+from prefeat.common.arrays import Array, Shape
 from prefeat.common.errors import MissingError, UsageError
+from prefeat.common.fingerprints import fingerprint
 from prefeat.common.threads import default_threads
-from prefeat.store import Store, View, consistently, stack_views, stage_of
+from prefeat.store import Join, Keys, Picks, Stack, Store, StoredStage, consistently, find_joins, first_view
 from prefeat.store.schema import ENCODED, Field
+
+T = TypeVar("T")
 
 COMMIT_MAX_AGE_S = 5.0
 """How long training may go on reading a record that another process has replaced."""
 
 _PROBES = 1024
+_RUN_CELLS = 1 << 17
+_RUN_CALLS = 64
+"""Of a sample function, whose plain values may be large."""
 
 
 class Dataset(torch.utils.data.Dataset[Batch]):
-    """Sample i is `sample(store, **keys[i])`, a dict of views and plain values, with its views read.
-
-    `data[i]` is one sample, and `data[[i, j]]` a batch. Missing records are reported here, unless
-    `check=False`. The sample function may run more than once for a key, and in several threads at a time.
+    """Samples of a store. `data[i]` is one, as a dict with its views read, and `data[[i, j]]` a batch.
 
     Args:
         store: From `open`.
-        sample: Takes the store and a key's labels, and reads nothing itself.
-        keys: Those of the samples, as `store.keys` or `store.done` gives them.
-        check: Look for missing records now.
+        sample: A dict of views, fields, table columns' names and `Classes`, whose open dimensions each key
+            fills in. By default it is every field. For samples that span cells, a function of the store and a
+            key's labels, which returns a dict of views and plain values. It reads nothing itself, and may run
+            more than once for a key, in several threads at a time.
+        keys: Those of the samples, as `store.keys` gives them. By default they are the finished records.
+        check: Look for missing records now, and for stages that read different inputs.
 
     Example:
-        data = pf.Dataset(store, lambda store, case: {"x": store["hidden"].at(case=case)}, store.done())
+        data = pf.Dataset(store, {"x": store["hidden"].at(block=7), "y": "label"})
     """
+
+    _short: Columns | None = None
 
     def __init__(
         self,
         store: Store,
-        sample: Callable[..., Sample],
-        keys: Iterable[Mapping[str, Any]],
+        sample: Mapping[str, Any] | Callable[..., Sample] | None = None,
+        keys: Iterable[Mapping[str, Any]] | None = None,
         *,
         check: bool = True,
     ) -> None:
         if not isinstance(store, Store):
             raise UsageError(f"a Dataset takes a store from `prefeat.open`, not {store!r}")
-        self.store, self.sample = store, sample
-        self.keys: Sequence[Mapping[str, Any]] = keys if isinstance(keys, Sequence) else list(keys)
-        if len(self.keys) and not isinstance(first := self.keys[0], Mapping):
-            raise UsageError(
-                f"a key is a dict of labels, as `store.keys(case=...)` gives them, not {first!r}"
-            )
-        self._buffers = BufferPool()
-        if check:
-            self._check_present()
+        given = None if keys is None else check_keys(keys)
+        self.store, self._buffers, self._joins = store, BufferPool(), _Joins()
+        self.keys: AnyKeys
+        if callable(sample):
+            self.sample, self.keys = sample, finished(store, store.stages) if given is None else given
+        elif isinstance(sample, Mapping | None):
+            self._short = Columns(store, sample, given)
+            self.keys = self._short.keys
+        else:
+            raise UsageError(f"a sample is a dict of views and columns, or a function, not {sample!r:.200}")
+        self._uneven: Uneven = {}
+        if len(self) and (check or self._short):
+            self._survey(check, finished_keys=given is None)
 
     def __len__(self) -> int:
         return len(self.keys)
 
+    @property
+    def classes(self) -> dict[str, list[Any]]:
+        """For each name that is a `Classes`, the classes by id."""
+        return self._short.classes if self._short else {}
+
     def views(self, index: int) -> Sample:
-        """What the sample function gives for one index, with nothing read."""
-        return self.sample(self.store, **self.keys[index])
+        """One sample, with nothing read."""
+        if not self._short:
+            return self.sample(self.store, **self.keys[index])
+        return {
+            name: first_view(self.store[x.first.field.name], x) if isinstance(x, Picks) else _first(x)
+            for name, x in recently(partial(self._gather, [index])).items()
+        }
+
+    def _gather(self, indices: Sequence[Any]) -> Gathered:
+        """Use it inside `consistently`."""
+        check_not_empty(indices)
+        if self._short:
+            gathered, tables = self._short.gather(indices), self._short.tables_read(indices)
+        else:
+            gathered, tables = gather_samples(list(map(self.views, indices))), []
+        parts = [part for picks in views_in(gathered).values() for part in picks.parts]
+        self._joins.check([*((part.field.stage, part.by_dimension()) for part in parts), *tables])
+        return gathered
 
     def __getitem__(self, index: Any) -> Any:
         if is_batch(index):
             return self.batch(index)
 
         def read() -> Batch:
-            values = columns([self.views(operator.index(index))])
+            values = self._gather([operator.index(index)])
             tensors = read_views(values, self._buffers.for_batch(), _threads(), always_mask=False)
-            return {name: rows[0] for name, rows in (values | tensors).items()}
+            return {name: _first(rows) for name, rows in (values | tensors).items()}
 
-        return consistently(read, max_age_s=COMMIT_MAX_AGE_S)
+        return recently(read)
 
     def batch(
         self, indices: Sequence[Any], *, allocate: Allocate | None = None, threads: int | None = None
@@ -88,74 +143,76 @@ class Dataset(torch.utils.data.Dataset[Batch]):
 
         The Loader calls this, so a subclass that overrides it passes the options on.
         """
-
-        def read() -> Batch:
-            values = columns(list(map(self.views, indices)))
-            tensors = read_views(values, allocate or self._buffers.for_batch(), threads or _threads())
-            plain = {name: stack_plain(name, rows) for name, rows in values.items() if name not in tensors}
-            return values | plain | tensors
-
-        return consistently(read, max_age_s=COMMIT_MAX_AGE_S)
+        allocate, threads = allocate or self._buffers.for_batch(), threads or _threads()
+        return recently(lambda: read_batch(self._gather(indices), self._uneven, allocate, threads))
 
     def collate(self, samples: Sequence[Sample]) -> Batch:
         """A `collate_fn` for torch's DataLoader, which gives the batches that the Loader does."""
-        values = columns(samples)
+        values, allocate = columns(samples), self._buffers.for_batch()
         batch: Batch = {}
         for name, rows in values.items():
             field = self._fields.get(name)
             if field and field.dtype in ENCODED:
                 batch[name] = rows
             elif field and field.ragged:
-                shapes = ([row.shape[place] for place in field.ragged_places] for row in rows)
-                masks = values.get(MASK.format(name)) or [torch.ones(x, dtype=torch.bool) for x in shapes]
-                batch[name], batch[MASK.format(name)] = pad_tensors(rows), pad_tensors(masks)
+                batch[name] = pad_tensors(rows, allocate)
+                if masks := values.get(MASK.format(name)):
+                    batch[MASK.format(name)] = pad_tensors(masks)
+                else:
+                    lengths = np.array([row.shape for row in rows])[:, field.ragged_places]
+                    batch[MASK.format(name)] = mask(lengths, lengths.max(axis=0).tolist())
             elif name not in batch:
-                batch[name] = stack_plain(name, rows)
+                batch |= stack_values(name, rows, values, self._uneven.get(name, 0), allocate)
         return batch
 
     @cached_property
     def _fields(self) -> dict[str, Field]:
-        return {name: view.field.declared for name, view in _views_of(self.views(0)).items()}
+        return {name: x.first.field.layout.field for name, x in views_in(first_sample(self)).items()}
 
     def lengths(self, name: str | None = None) -> Array:
-        """int64 [sample]: the ragged length of the view `name`, from commits alone.
+        """int64 [sample]: the ragged length of a view, from commits alone. Its ragged axes multiply.
 
-        `name` may be left out if only one view is ragged. Ragged axes and kept labels multiply, padded.
+        Args:
+            name: The view's. It may be left out if all ragged views have the same ragged axes.
         """
-        if not len(self):
-            return np.zeros(0, np.int64)
-        ragged = [name for name, x in self._fields.items() if x.ragged and x.dtype not in ENCODED]
-        if name not in ragged and (name is not None or len(ragged) != 1):
-            raise UsageError(
-                f"name the ragged view whose lengths count (by_length= of a Sampler), out of {ragged}"
-            )
-        chosen = name or ragged[0]
+        return np.asarray(ragged_sizes(self, name).prod(axis=1))
 
-        def measure(indices: range) -> Array:
-            views = [self.views(index)[chosen] for index in indices]
-            if not any(view.kept for view in views):
-                with suppress(UsageError):  # views that cannot be stacked are measured one by one
-                    if not (stack := stack_views(views)).padded:
-                        return np.asarray(stack.lengths().prod(axis=-1))
-            places = [len(views[0].kept) + place for place in self._fields[chosen].ragged_places]
-            return np.array([prod(view.kept) * np.take(view.shape, places).prod() for view in views])
-
-        runs = (range(len(self))[start : start + 4096] for start in range(0, len(self), 4096))
-        return np.concatenate([consistently(partial(measure, x), max_age_s=COMMIT_MAX_AGE_S) for x in runs])
-
-    def _check_present(self) -> None:
-        """Try evenly spread samples. If a stage that they read has any gap, try them all."""
+    def _survey(self, check: bool, *, finished_keys: bool) -> None:
+        """Learn from evenly spread samples. Try them all if what those read has any gap or mismatch."""
         probes = np.unique(np.linspace(0, len(self) - 1, min(len(self), _PROBES)).astype(np.int64)).tolist()
-        if len(probes) < len(self) or not self.store.is_local:
-            try:
-                fields = {view.field for index in probes for view in _views_of(self.views(index)).values()}
-                names, stages = {x.name for x in fields}, set(map(stage_of, fields))
-                if all(stage.is_complete(names) for stage in stages):
-                    return
-            except MissingError:
-                pass
-        problems = self._absences()
-        if first := list(itertools.islice(problems, 1001)):
+        plain: defaultdict[str, set[Shape]] = defaultdict(set)
+        fields: defaultdict[StoredStage, set[str]] = defaultdict(set)
+        short, sound = self._short, False
+        with suppress(MissingError):
+            for gathered in scan(self, lambda gathered: gathered, probes):
+                for name, values in gathered.items():
+                    plain[name] |= value_shapes(values) if isinstance(values, list) else set()
+                    for part in values.parts if isinstance(values, Picks) else ():
+                        fields[part.field.stage].add(part.field.name)
+            self._uneven = {name: uneven_axes(found) for name, found in plain.items()}
+            if check and (len(probes) < len(self) or not self.store.is_local):
+                whole = _skips_none if short and finished_keys else StoredStage.is_complete
+                sound = all(itertools.starmap(whole, fields.items())) and not self._joins.any_mismatch()
+        if check and (not sound or (short and short.has_gaps)):
+            self._check_all()
+
+    def _check_all(self) -> None:
+        def find(gathered: Gathered) -> None:
+            for picks in views_in(gathered).values():
+                Stack(picks)
+
+        def absences() -> Iterator[str]:
+            for run in _runs(self, range(len(self))):
+                try:
+                    recently(partial(_use, self, find, run))
+                except (MissingError, UsageError):  # samples that cannot share a batch may each be sound
+                    for index in run:
+                        try:
+                            recently(partial(_use, self, find, [index]))
+                        except MissingError as error:
+                            yield f"sample {index}: {error}"
+
+        if first := list(itertools.islice(absences(), 1001)):
             count = "over 1,000" if len(first) > 1000 else f"{len(first):,}"
             lines = "".join(f"\n  {problem}" for problem in first[:5])
             raise MissingError(
@@ -163,16 +220,63 @@ class Dataset(torch.utils.data.Dataset[Batch]):
                 "Finish the build, or take the keys from `store.done()`"
             )
 
-    def _absences(self) -> Iterator[str]:
-        def find(index: int) -> None:
-            for view in _views_of(self.views(index)).values():
-                stack_views([view])
+    # What a Mixture does in its own way.
 
-        for index in range(len(self)):
-            try:
-                consistently(partial(find, index), max_age_s=COMMIT_MAX_AGE_S)
-            except MissingError as error:
-                yield f"sample {index}: {error}"
+    @property
+    def _parts(self) -> Sequence[Dataset]:
+        return [self]
+
+    def _epoch_samples(self, seed: int | None, epoch: int) -> Array | None:
+        """The indices that an epoch reads, or None for each once. A seed of None keeps their order."""
+        return None
+
+    @cached_property
+    def _listed_keys(self) -> bytes:
+        keys = self.keys
+        if isinstance(keys, PlacedKeys):
+            return fingerprint([list(keys.positions.items()), list(self.classes.items())])
+        # As pairs, since a fingerprint forgets the order of a dict.
+        return fingerprint(
+            [(x, list(y)) for x, y in keys.labels.items()] if isinstance(keys, Keys) else list(keys)
+        )
+
+
+class _Joins:
+    """The pairs of stages that a Dataset reads together, and that were built from the same inputs."""
+
+    def __init__(self) -> None:
+        self._found: dict[frozenset[StoredStage], list[Join]] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Joins, ()
+
+    def _of(self, stages: Iterable[StoredStage]) -> list[Join]:
+        if (chosen := frozenset(stages)) not in self._found:
+            self._found[chosen] = find_joins(chosen)
+        return self._found[chosen]
+
+    def any_mismatch(self) -> bool:
+        """Anywhere in the stages that were read together so far."""
+        return any(len(join.mismatches()) for joins in list(self._found.values()) for join in joins)
+
+    def check(self, read: Sequence[tuple[StoredStage, Mapping[str, Array]]]) -> None:
+        for join in self._of(stage for stage, _ in read):
+            seen = {
+                tuple(at[dim].tobytes() for dim in join.dims if dim in at): at
+                for x, at in read
+                if x is join.stages[0]
+            }
+            for positions in seen.values():
+                join.check(positions)
+
+
+def _skips_none(stage: StoredStage, fields: Collection[str]) -> bool:
+    return not any(ledger.skipped.keys() & fields for ledger in stage.scan())
+
+
+def recently(read: Callable[[], T]) -> T:
+    """`consistently`, with commits that may be a few seconds old."""
+    return consistently(read, max_age_s=COMMIT_MAX_AGE_S)
 
 
 def is_batch(index: Any) -> bool:
@@ -184,10 +288,102 @@ def is_batch(index: Any) -> bool:
     return True
 
 
-def _views_of(sample: Sample) -> dict[str, View]:
-    return {name: rows[0] for name, rows in columns([sample]).items() if isinstance(rows[0], View)}
+def _first(values: Any) -> Any:
+    return values[0].item() if isinstance(values, np.ndarray) else values[0]
 
 
 def _threads() -> int:
     worker = torch.utils.data.get_worker_info()
     return max(1, default_threads() // (worker.num_workers if worker else 1))
+
+
+def _runs(data: Dataset, indices: Sequence[int]) -> Iterator[Sequence[int]]:
+    step = max(1, _RUN_CELLS // data._short.cells_per_sample) if indices and data._short else _RUN_CALLS
+    return (indices[start : start + step] for start in range(0, len(indices), step))
+
+
+def _use(data: Dataset, use: Callable[[Gathered], T], indices: Sequence[int]) -> T:
+    short = isinstance(indices, range) and data._short
+    return use(data._gather(np.arange(indices[0], indices[-1] + 1) if short else indices))  # type: ignore[arg-type]
+
+
+def scan(data: Dataset, use: Callable[[Gathered], T], indices: Sequence[int] | None = None) -> Iterator[T]:
+    """`use` on runs of the samples in turn, or on one at a time where those of a run cannot share a batch."""
+    for part in data._parts if indices is None else [data]:
+        for run in _runs(part, range(len(part)) if indices is None else indices):
+            try:
+                yield recently(partial(_use, part, use, run))
+            except UsageError:
+                yield from (recently(partial(_use, part, use, [index])) for index in run)
+
+
+def gather(data: Dataset, indices: Sequence[Any] | Array) -> Gathered:
+    """Samples with nothing read. Use it inside `consistently`."""
+    return data._gather(indices)  # type: ignore[arg-type]
+
+
+def first_sample(data: Dataset) -> Gathered:
+    return recently(partial(data._gather, [0])) if len(data) else {}
+
+
+def check_plain(data: Any, user: str) -> Dataset:
+    """Refuse a Dataset whose batches are more than its views and values."""
+    if not isinstance(data, Dataset) or type(data).batch is not Dataset.batch:
+        raise UsageError(f"{user} takes a Dataset of views and plain values, not a {type(data).__name__}")
+    return data
+
+
+def parts_of(data: Dataset) -> Sequence[Dataset]:
+    """The Datasets of a Mixture, or this one."""
+    return data._parts
+
+
+def uneven_in(data: Dataset) -> Uneven:
+    return data._uneven
+
+
+def epoch_samples(data: Dataset, seed: int | None, epoch: int) -> Array | None:
+    return data._epoch_samples(seed, epoch)
+
+
+def keys_hash(data: Dataset) -> str:
+    return data._listed_keys.hex()
+
+
+def identity(data: Dataset) -> str:
+    """A hash of the stores' ids and the keys, by which a saved position refuses other data."""
+    stores = "".join(part.store.id for part in data._parts)
+    return hashlib.sha256(stores.encode() + data._listed_keys).hexdigest()[:32]
+
+
+def shapes(data: Dataset, name: str) -> Array:
+    """int64 [sample, axis]: the shape of a view in each sample, from commits alone."""
+
+    def measure(gathered: Gathered) -> Array:
+        stack = Stack(picks := views_in(gathered)[name])
+        sizes = stack.boxes()["count"].max(axis=tuple(range(1, 1 + len(stack.kept))), initial=0)
+        for axis, size in (picks.first.sizes or {}).items():
+            sizes[:, list(stack.layout.field.axes).index(axis)] = size
+        return np.hstack([np.tile(np.array(stack.kept, np.int64), (picks.count, 1)), sizes])
+
+    return np.concatenate(list(scan(data, measure)))
+
+
+def ragged_sizes(data: Dataset, name: str | None) -> Array:
+    """int64 [sample, factor]: how many labels a ragged view keeps, and the sizes of its ragged axes."""
+    if not len(data):
+        return np.zeros((0, 1), np.int64)
+    ragged = {
+        key: field for key, field in data._fields.items() if field.ragged and field.dtype not in ENCODED
+    }
+    shared = len({field.ragged for field in ragged.values()}) == 1
+    if name not in ragged and (name is not None or not shared):
+        raise UsageError(
+            f"name the ragged view whose lengths count (by_length= of a Sampler), out of {list(ragged)}"
+        )
+    labels, lengths = np.full(len(data), np.iinfo(np.int64).max), 0
+    for key in [name] if name else ragged:
+        kept, sizes = np.hsplit(found := shapes(data, key), [found.shape[1] - len(ragged[key].axes)])
+        labels = np.minimum(labels, kept.prod(axis=1))
+        lengths = np.maximum(lengths, sizes[:, ragged[key].ragged_places])
+    return np.column_stack([labels, lengths])

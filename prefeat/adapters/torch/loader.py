@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from prefeat.adapters.torch.buffers import BufferPool
-from prefeat.adapters.torch.dataset import Dataset
-from prefeat.adapters.torch.sampler import FixedBatches, Sampler
+from prefeat.adapters.torch.buffers import Allocate, BufferPool
+from prefeat.adapters.torch.dataset import Dataset, parts_of
+from prefeat.adapters.torch.epochs import Epochs, FixedBatches, skip_to
 from prefeat.adapters.torch.transfer import Device, Transfer
 from prefeat.common.arguments import check_count
 from prefeat.common.arrays import ceil_div
@@ -45,7 +46,7 @@ class Loader:
     ) -> None:
         if not isinstance(data, Dataset):
             raise UsageError(f"a Loader reads a prefeat Dataset, not a {type(data).__name__}")
-        if isinstance(sampler, Sampler) and len(sampler.data) != len(data):
+        if isinstance(sampler, Epochs) and len(sampler.data) != len(data):
             raise UsageError(
                 f"the Dataset has {len(data):,} samples, and the Sampler was made for another, of "
                 f"{len(sampler.data):,}. Make the Sampler from this Dataset"
@@ -53,9 +54,9 @@ class Loader:
         if isinstance(sampler, int):
             raise UsageError(f"a Loader takes a sampler, such as `Sampler(data, batch_size={sampler})`")
         self.data, self.collate = data, collate
-        self.sampler = sampler if isinstance(sampler, Sampler) else FixedBatches(data, sampler)
+        self.sampler = sampler if isinstance(sampler, Epochs) else FixedBatches(data, sampler)
         self.threads = default_threads() if threads is None else check_count(threads, "threads")
-        ahead = 2 if data.store.is_local else 8
+        ahead = 2 if all(part.store.is_local for part in parts_of(data)) else 8
         self.prefetch = ahead if prefetch is None else check_count(prefetch, "prefetch")
         self._transfer = Transfer(device)
         self._buffers = BufferPool()
@@ -65,10 +66,11 @@ class Loader:
 
     @property
     def epoch(self) -> int:
+        """The epoch under way."""
         return self.sampler.epoch
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the next pass's epoch. A position that was loaded for that same epoch is kept."""
+        """Make the next pass begin that epoch, at the position that was loaded for it if one was."""
         self.sampler.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
@@ -79,9 +81,25 @@ class Loader:
         """Make the next pass begin at the first batch that had not been handed out."""
         self.sampler.load_state_dict(state)
 
-    def _read(self, indices: Sequence[Any]) -> Callable[[], Any]:
-        allocate = self._transfer.allocate or self._buffers.for_batch()
-        batch = self.data.batch(indices, allocate=allocate, threads=ceil_div(self.threads, self.prefetch))
+    def __getattr__(self, name: str) -> Any:
+        """What Accelerate's `skip_first_batches`, and so a Trainer that resumes, takes from a DataLoader."""
+        if name == "dataset":
+            return _BatchesByStep(self)
+        if name == "batch_sampler":
+            return _StepNumbers(self)
+        if name == "collate_fn":
+            return operator.itemgetter(0)
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+    def _jobs(self, batches: Iterator[Any]) -> Iterator[Any]:
+        """What `_make` takes for each of a pass's batches."""
+        return batches
+
+    def _make(self, job: Any, allocate: Allocate) -> Any:
+        return self.data.batch(job, allocate=allocate, threads=ceil_div(self.threads, self.prefetch))
+
+    def _read(self, job: Any) -> Callable[[], Any]:
+        batch = self._make(job, self._transfer.allocate or self._buffers.for_batch())
         return self._transfer.start(self.collate(batch) if self.collate else batch)
 
     def __iter__(self) -> Iterator[Any]:
@@ -92,4 +110,32 @@ class Loader:
             return finish()
 
         with own_pool("load", self.prefetch, wait=False) as pool:
-            yield from map(hand_out, map_ahead(pool, self._read, current.batches, self.prefetch))
+            yield from map(hand_out, map_ahead(pool, self._read, self._jobs(current.batches), self.prefetch))
+
+
+class _StepNumbers:
+    def __init__(self, loader: Loader) -> None:
+        self._loader, self.set_epoch = loader, loader.set_epoch
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        return ([step] for step in range(len(self)))
+
+
+class _BatchesByStep:
+    """The steps that are skipped are never read, and the rest are read ahead as in any pass."""
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader, self._step = loader, -1
+
+    def __len__(self) -> int:
+        return len(self._loader.data)
+
+    def __getitem__(self, step: int) -> Any:
+        if step != self._step:
+            skip_to(self._loader.sampler, step)
+            self._batches = iter(self._loader)
+        self._step = step + 1
+        return next(self._batches)

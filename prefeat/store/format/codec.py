@@ -6,17 +6,14 @@ for repeats, which is slower and larger. Any Blosc decoder reads these frames.
 
 from __future__ import annotations
 
-import multiprocessing
 import struct
 import threading
-from collections.abc import Sequence
 from functools import lru_cache
 from math import gcd
 from typing import Any
 
 import numpy as np
 import zstandard
-from numcodecs import blosc
 
 from prefeat.common.arrays import Array, as_bytes, is_float
 from prefeat.store.schema.dtypes import fill_value
@@ -31,15 +28,10 @@ _BLOCK_BYTES = 512 << 10
 _MIN_BLOCKS, _MAX_BLOCKS = 4, 128
 _DATA_BYTES_PER_BLOCK = 64  # each block has an offset of 4 bytes, which must not outweigh a tiny cell
 _COPY_BYTES = 512  # up to here a frame's own overhead eats what compression would gain
-_JOINED_BYTES = 8 << 20  # Blosc needs several times a block's memory, and tiny frames can hold a lot
 
 
 Parts = list[Any]
 """Buffers of bytes, yet to be joined."""
-
-
-class BadFrame(ValueError):
-    """The bytes are not a frame of the expected tile."""
 
 
 class _Compressors(threading.local):
@@ -139,87 +131,3 @@ def encode(items: Array, tile_items: int, *, stored: bool = False, rounded: bool
 
 def max_frame_bytes(tile_bytes: int) -> int:
     return tile_bytes + (64 << 10)
-
-
-def decode(frame: memoryview, tile_bytes: int, out: memoryview) -> None:
-    """Fill `out` with the tile's leading bytes, decoding only their blocks. Overwrites the frame's header."""
-    if len(frame) < _HEADER.size:
-        raise BadFrame("the frame is shorter than its header")
-    _, _, flags, _, plain_bytes, block_bytes, frame_bytes = _HEADER.unpack_from(frame)
-    # Blosc trusts these sizes, and would leave part of `out` unwritten for a frame that is too short.
-    if plain_bytes != tile_bytes or frame_bytes != len(frame) or not 0 < block_bytes <= tile_bytes:
-        raise BadFrame("the frame's sizes are not those of the tile")
-    wanted = len(out)
-    if flags & _COPIED:
-        if frame_bytes != tile_bytes + _HEADER.size:
-            raise BadFrame("the frame's sizes are not those of the tile")
-        out[:] = frame[_HEADER.size : _HEADER.size + wanted]
-        return
-    target = out
-    if wanted != tile_bytes:
-        covered = min(tile_bytes, -(-wanted // block_bytes) * block_bytes)
-        _INT.pack_into(frame, 4, covered)
-        target = out if covered == wanted else np.empty(covered, np.uint8).data
-    try:
-        blosc.decompress(frame, target)
-    except (RuntimeError, ValueError) as error:
-        raise BadFrame(str(error)) from error
-    if target is not out:
-        out[:] = target[:wanted]
-
-
-def decode_together(
-    content: memoryview,
-    starts: Array,
-    sizes: Array,
-    dtype: np.dtype[Any],
-    tile_bytes: int,
-    outs: Sequence[memoryview],
-) -> bool:
-    """`decode` many small frames in `content` by one call, or return False if they do not allow it.
-
-    Setting Blosc up takes longer than decoding a few kilobytes. Joined zstd frames are one zstd stream, so
-    the first blocks of many frames, joined plane by plane, are one block.
-    """
-    size, ends = dtype.itemsize, starts + sizes
-    if sizes.min() < _HEADER.size + _INT.size:
-        return False
-    words = np.ndarray(len(content) - 3, "<u4", content, strides=(1,))
-    kind, plain, block, stored, first = words[starts + np.arange(0, 20, 4)[:, None]].astype(np.int64)
-    sound = (plain == tile_bytes) & (stored == sizes) & (block <= tile_bytes) & (block % size == 0)
-    split = (kind == _INT.unpack(bytes([2, 1, _ZSTD | _SHUFFLED, size]))[0]) & (block >= _SPLIT_ITEMS * size)
-    if not (sound & split & (block == list(map(len, outs)))).all():
-        return False
-    at, total = starts + first, int(block.sum())
-    if total > _JOINED_BYTES and (half := len(outs) // 2):
-        halves = slice(half), slice(half, None)
-        return all(decode_together(content, starts[x], sizes[x], dtype, tile_bytes, outs[x]) for x in halves)
-    streams: Parts = []
-    for _ in range(size):
-        lengths = words[np.minimum(at, len(words) - 1)]
-        begin, at = at + _INT.size, at + _INT.size + lengths
-        if (at > ends).any() or not ((lengths * size == block).all() or (lengths * size < block).all()):
-            return False
-        streams.append(_INT.pack(int(lengths.sum())))
-        streams += [content[a:b] for a, b in zip(begin.tolist(), at.tolist(), strict=True)]
-    body = b"".join(streams)
-    head = _HEADER.pack(2, 1, _ZSTD | _SHUFFLED, size, total, total, _HEADER.size + _INT.size + len(body))
-    joined = np.empty(total, np.uint8).data
-    try:
-        blosc.decompress(b"".join([head, _INT.pack(_HEADER.size + _INT.size), body]), joined)
-    except (RuntimeError, ValueError):
-        return False
-    start = 0
-    for out in outs:
-        out[:] = joined[start : (start := start + len(out))]
-    return True
-
-
-def _start_blosc() -> None:
-    """Blosc's first call makes a multiprocessing lock, which would fix the user's start method."""
-    method = multiprocessing.get_start_method(allow_none=True)
-    blosc.decompress(encode(np.zeros(1, np.uint8), 1))
-    multiprocessing.set_start_method(method, force=True)
-
-
-_start_blosc()

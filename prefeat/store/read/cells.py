@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-import itertools
-import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from math import prod
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
-from prefeat.common.arrays import Shape
+import numpy as np
+
+from prefeat.common.arrays import Array, Shape
 from prefeat.common.errors import DamageError, LabelError, MissingError, UsageError
 from prefeat.store.commits.catalog import Catalog
 from prefeat.store.commits.consistency import Restart
 from prefeat.store.commits.ledger import Ledger
 from prefeat.store.commits.stage import StoredStage, damaged
-from prefeat.store.format.tiles import Origin
+from prefeat.store.read import native
+from prefeat.store.schema.status import Status
 
-MAX_VIEW_CELLS = 1 << 26
 Index = int | Sequence[int]
 
 
@@ -74,28 +73,11 @@ class FieldReader:
         raise error
 
 
-@dataclass(slots=True)
-class Cell:
-    """A cell that has data, and the box to read of it."""
+class Cell(NamedTuple):
+    """A cell that has data by its ledger."""
 
-    field: FieldReader
     positions: Sequence[int]
     ledger: Ledger
-    number: int
-    """Its row-major number in the field's shard file."""
-    shape: Shape
-    origin: Origin
-
-    def doubt(self, problem: str | OSError) -> NoReturn:
-        self.field.doubt(self, problem)
-
-    def decode(self, content: bytes) -> Any:
-        """The Python value of a text, json or bytes cell."""
-        kind = self.field.layout.field.dtype
-        try:
-            return content if kind == "bytes" else content.decode() if kind == "text" else json.loads(content)
-        except (RecursionError, ValueError) as error:
-            raise damaged(self.field.describe(self.positions), f"it is not {kind} ({error})") from None
 
 
 @dataclass(slots=True, repr=False)
@@ -111,47 +93,101 @@ class Selection:
     sizes: Mapping[str, int] | None = None
     """What ragged axes are padded to, if padding was asked for."""
 
+    @property
+    def kept_places(self) -> Shape:
+        return tuple([place for place, at in enumerate(self.index) if not isinstance(at, int)])
+
     def empty_shape(self) -> Shape:
         """A cell's shape with its ragged axes empty."""
-        field = self.field.layout.field
-        extent = tuple(size if isinstance(size, int) else 0 for size in field.axes.values())
-        return self._box(extent)[0]
-
-    def _box(self, extent: Shape) -> tuple[Shape, Origin]:
-        if self.slices is None:
-            return extent, None
-        box = [range(size)[part] for size, part in zip(extent, self.slices, strict=True)]
-        return tuple(map(len, box)), tuple((part.start, part.step) for part in box)
-
-    def _positions(self) -> Iterable[Sequence[int]]:
-        if (count := prod(self.kept)) > MAX_VIEW_CELLS:
-            raise UsageError(f"{self} has {count:,} cells, over the limit of {MAX_VIEW_CELLS:,} for one read")
-        return itertools.product(*([part] if isinstance(part, int) else part for part in self.index))
-
-    def find_cells(self, cells: list[Cell | None], allow_absent: bool) -> None:
-        """Append this view's cells in row-major order, with None for absent ones if those are allowed."""
-        field = self.field
-        layout, pinned = field.layout, field.stage.pinned
-        confirmed: set[Ledger] = set()
-        for positions in self._positions() if self.kept else (self.index,):
-            shard, slot, number = layout.locate(positions)
-            try:
-                ledger = pinned(shard, slot)
-            except DamageError as error:
-                raise damaged(field.describe(positions), str(error)) from None
-            if ledger.done[slot] and not (ledger.skipped and number in ledger.skipped.get(layout.name, ())):
-                extent = ledger.extent(layout, slot, positions) if layout.ragged else layout.sizes
-                shape, origin = self._box(extent) if self.slices else (extent, None)
-                cells.append(Cell(field, positions, ledger, number, shape, origin))
-                continue
-            if not ledger.done[slot] and ledger not in confirmed:
-                field.confirm_absent(positions, ledger)
-                confirmed.add(ledger)
-            if not allow_absent:
-                field.refuse_absent(positions, ledger, slot)
-            cells.append(None)
+        extent = [size if isinstance(size, int) else 0 for size in self.field.layout.field.axes.values()]
+        slices = self.slices or [slice(None)] * len(extent)
+        return tuple(len(range(size)[part]) for size, part in zip(extent, slices, strict=True))
 
     def __repr__(self) -> str:
         if self.kept:
             return f"<view of field {self.field.name!r}, {' x '.join(map(str, self.kept))} cells>"
         return f"<view of {self.field.describe(self.index)}>"
+
+
+class Cells:
+    """Cells of one field, found in the pinned ledgers. Python visits each shard, and no cell.
+
+    Attributes:
+        ledgers: Those of the cells' shards, and `which` int64 [cell] is each one's place among them.
+        numbers: int64 [cell]: the row-major number of each in its shard's file.
+        present: bool [cell]: whether it has data.
+        boxes: BOX [cell, tensor axis]: what the slices leave of it.
+        limits: The least and the most that they leave along each axis, if any cell has data.
+    """
+
+    def __init__(self, field: FieldReader, positions: Array, slices: Array, allow_absent: bool) -> None:
+        """`positions` and `slices` are those of a `Part`."""
+        self.field, self._positions, self.count = field, positions, positions.shape[1]
+        layout = field.layout
+        shard, slot, number = layout.locate(positions)  # type: ignore[arg-type]
+        places = np.empty((2 + len(shard), self.count), np.int64)
+        for row, values in enumerate((slot, number, *shard)):
+            places[row] = values
+        self._slots, self.numbers = places[0], places[1]
+        self.which, self._firsts = native.distinct(places[2:])
+        starts = zip(self._firsts.tolist(), places.T[self._firsts].tolist(), strict=True)
+        self.ledgers = [self._pin(cell, tuple(at), first) for cell, (first, _, *at) in starts]
+        self.present = self._gather([x.status for x in self.ledgers], self._slots) == int(Status.DONE)
+        self._whole = np.count_nonzero(self.present) == self.count
+        if not self._whole or any(ledger.skipped for ledger in self.ledgers):
+            self._find_absent(allow_absent)
+        self.boxes, limits = native.find_boxes(self._extents(), slices, self.present)
+        some = self.count and (self._whole or self.present.any())
+        self.limits: list[Shape] = list(map(tuple, limits.tolist())) if some else []
+
+    def _pin(self, cell: int, shard: Shape, slot: int) -> Ledger:
+        try:
+            return self.field.stage.pinned(shard, slot)
+        except DamageError as error:
+            raise damaged(self.describe(cell), str(error)) from None
+
+    def _gather(self, arrays: Sequence[Array], places: Array) -> Array:
+        """Each cell's entry in an array of its own ledger."""
+        addresses = np.array(list(map(native.address, arrays)), np.int64)
+        length, item_bytes = (len(arrays[0]), arrays[0].itemsize) if arrays else (0, 1)
+        return native.gather(addresses, length, item_bytes, self.which, places)
+
+    def _extents(self) -> Array:
+        layout = self.field.layout
+        extents = np.empty((self.count, len(layout.sizes)), np.int64)
+        extents[:] = layout.sizes
+        for place, axis, per_record, steps in layout.ragged:
+            at = sum((self._positions[dim] * step for dim, step in steps), self._slots * per_record)
+            extents[:, place] = self._gather([ledger.lengths[axis] for ledger in self.ledgers], at)
+        return extents
+
+    def _find_absent(self, allowed: bool) -> None:
+        field, unbuilt = self.field, np.flatnonzero(~self.present)
+        for cell in unbuilt[np.unique(self.which[unbuilt], return_index=True)[1]].tolist():
+            field.confirm_absent(self._positions[:, cell].tolist(), self.ledger(cell))
+        for place, ledger in enumerate(self.ledgers):
+            if skipped := ledger.skipped.get(field.name):
+                own = np.flatnonzero(self.which == place)
+                self.present[own] &= [number not in skipped for number in self.numbers[own].tolist()]
+        self._whole = bool(self.present.all())
+        if not self._whole and not allowed:
+            cell = int(self.present.argmin())
+            field.refuse_absent(self._positions[:, cell].tolist(), self.ledger(cell), int(self._slots[cell]))
+
+    def witnesses(self) -> list[int]:
+        """For each ledger its first cell with data, or -1."""
+        found = self._firsts
+        if not self._whole:
+            found, cells = np.full(len(self.ledgers), -1), np.flatnonzero(self.present)
+            places, firsts = np.unique(self.which[cells], return_index=True)
+            found[places] = cells[firsts]
+        return list(found.tolist())
+
+    def ledger(self, cell: int) -> Ledger:
+        return self.ledgers[int(self.which[cell])]
+
+    def describe(self, cell: int) -> str:
+        return self.field.describe(self._positions[:, cell].tolist())
+
+    def doubt(self, cell: int, problem: str | OSError) -> NoReturn:
+        self.field.doubt(Cell(self._positions[:, cell].tolist(), self.ledger(cell)), problem)

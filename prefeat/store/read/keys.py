@@ -21,6 +21,12 @@ def _getter(labels: Sequence[Label] | Dimension) -> Callable[[int], Label]:
     return labels.labels.__getitem__ if isinstance(labels.labels, range) else labels.label
 
 
+def addition_of(dimension: Dimension, labels: Sequence[Label]) -> list[int]:
+    """For each label, a number that is higher the later it was added, and equal for those added together."""
+    ends = np.cumsum([segment.count for segment in dimension._segments])
+    return list(np.searchsorted(ends, dimension.find_all(labels), side="right").tolist())
+
+
 class Keys(Sequence[Key]):
     """Every combination of the labels, in row-major order: the last dimension changes fastest."""
 
@@ -35,6 +41,10 @@ class Keys(Sequence[Key]):
     def labels(self) -> dict[str, Sequence[Label]]:
         """A copy of each dimension's labels. Sorting the store's own would make it read other records."""
         return {name: values[:] for name, values in self._labels.items()}
+
+    def along(self, name: str) -> Sequence[Label]:
+        """One dimension's labels. Not a copy."""
+        return self._labels[name]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Keys, (self._labels,)

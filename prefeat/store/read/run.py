@@ -3,148 +3,180 @@
 from __future__ import annotations
 
 import itertools
-import os
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache
-from operator import attrgetter
-from typing import Any
+from typing import NamedTuple, NoReturn
 
 import numpy as np
-from fastcrc.crc32 import iscsi as crc32c
 
-from prefeat.common.arrays import as_bytes
+from prefeat.common.arrays import Array, ceil_div
 from prefeat.common.threads import share_work
 from prefeat.store.commits.stage import BAD_TILE
-from prefeat.store.format import codec
-from prefeat.store.format.tiles import Piece
-from prefeat.store.read.cells import Cell
-from prefeat.store.storage.file import CRC, File, with_crc
+from prefeat.store.read import native
+from prefeat.store.read.cells import Cells
+from prefeat.store.read.rows import IN_MEMORY, PADDING, PAGE_BYTES, RUN_BYTES, Outcome
+from prefeat.store.storage.file import File
 
-_GROUP_BYTES = 1 << 20
 _WAVE_BYTES = 256 << 20
-_SMALL_TILE_BYTES = 32 << 10  # below this, threads only fight over the GIL
-_MANY_TILES = 8
-_SOUND = crc32c(with_crc(b""))
-"""The checksum of any bytes that end in their own."""
+"""How much is asked of the storage ahead of decoding."""
+_SHARE_BYTES = 1 << 20
+"""The least that is worth another thread, and what Python fetches at a time."""
+
+_PROBLEMS = {
+    Outcome.BAD_HEADER: "has a tile that cannot be decoded (the frame's sizes are not those of the tile)",
+    Outcome.BAD_STREAM: "has a tile that cannot be decoded (a stream is cut short or is not zstd)",
+}
+
+
+@dataclass
+class Plan:
+    """The tiles of some cells of one field, and where they belong."""
+
+    cells: Cells
+    files: Sequence[File]
+    """One for each of the cells' ledgers, held open until the plan has run."""
+    out: Array
+    axes: Array
+    """AXIS [tensor axis]."""
+    targets: Array
+    """int64 [cell]: its address in `out`."""
+    fill: int
+    reads: Array
+    """READ [row], with their `stored_bytes` in all and the `largest_bytes` of one."""
+    stored_bytes: int
+    largest_bytes: int
+    by_descriptor: bool
+    """Whether the compiled loop can read every file itself."""
+
+    def doubt(self, row: int, problem: str | OSError) -> NoReturn:
+        self.cells.doubt(int(self.reads["cell"][row]), problem)
+
+
+class _Share(NamedTuple):
+    """Rows of a plan."""
+
+    plan: Plan
+    rows: range
+    stored_bytes: int
+
+    @property
+    def reads(self) -> Array:
+        return self.plan.reads[self.rows.start : self.rows.stop]
+
+    def split(self, limit_bytes: int) -> list[_Share]:
+        """Runs of rows that just reach the limit."""
+        if self.stored_bytes <= limit_bytes:
+            return [self]
+        totals = np.concatenate([[0], self.reads["size"].cumsum()])
+        edges = [0, *np.flatnonzero(np.diff(totals[:-1] // limit_bytes)) + 1, len(self.rows)]
+        pairs = itertools.pairwise(edges)
+        return [_Share(self.plan, self.rows[a:b], int(totals[b] - totals[a])) for a, b in pairs]
 
 
 @dataclass(slots=True)
-class TileRead:
-    """One stored tile, and where its items belong."""
-
+class _Request:
     file: File
     offset: int
     size: int
     crc: int
-    cell: Cell
-    target: Any
-    """The bytes of the output that the tile's leading items fill or, with a `piece`, the cell's array."""
-    piece: Piece | None
+    row: int
 
 
-def run_reads(reads: Sequence[TileRead], threads: int) -> None:
-    if not reads:
-        return
-    storage = reads[0].cell.field.stage.storage
-    for wave, size in _groups(reads, _WAVE_BYTES):
-        if held := storage.prefetch(wave):
-            for read in wave:
-                read.file = held.get(read.file, read.file)
-        groups = [group for group, _ in _groups(wave, _GROUP_BYTES)] if size > _GROUP_BYTES else [wave]
-        if size > _SMALL_TILE_BYTES * len(wave):
-            share_work(_run_singly, groups, threads)
-            continue
-        for group in groups:
-            for _, alike in itertools.groupby(group, attrgetter("cell.field")):
-                _run_small(list(alike))
+class _Fetch(NamedTuple):
+    """A share, with a request for each tile if Python has to fetch them."""
+
+    share: _Share
+    requests: list[_Request] | None
 
 
-def _groups(reads: Sequence[TileRead], limit_bytes: int) -> Iterator[tuple[Sequence[TileRead], int]]:
-    """Runs of reads that just reach the limit, each with its stored bytes."""
-    if (size := sum([read.size for read in reads])) <= limit_bytes:
-        yield reads, size
-        return
-    start = size = 0
-    for end, read in enumerate(reads, 1):
-        size += read.size
-        if size >= limit_bytes or end == len(reads):
-            yield reads[start:end], size
-            start, size = end, 0
+def run_plans(plans: Sequence[Plan], threads: int) -> None:
+    """Fill the plans' outputs. A thread leaves the GIL once a plan, unless Python fetches its tiles."""
+    for wave, size in _waves(plans):
+        even = max(_SHARE_BYTES, ceil_div(size, threads)) if threads > 1 else size
+        share_work(_run, [fetch for share in wave for fetch in _announce(share, even)], threads)
 
 
-class _Scratch(threading.local):
-    _stored = memoryview(bytearray())
-
-    def of(self, size: int) -> memoryview:
-        if size > len(self._stored):
-            self._stored = np.empty(size + size // 4, np.uint8).data
-        return self._stored[:size]
-
-
-_scratch = _Scratch()
-
-
-@cache
-def _small_reads() -> threading.Lock:
-    """Each read releases the GIL, and threads that trade it at every small one are far slower."""
-    return threading.Lock()
+def _waves(plans: Sequence[Plan]) -> Iterator[tuple[list[_Share], int]]:
+    wave, size = [], 0
+    for plan in plans:
+        for share in _Share(plan, range(len(plan.reads)), plan.stored_bytes).split(_WAVE_BYTES):
+            wave.append(share)
+            if (size := size + share.stored_bytes) >= _WAVE_BYTES:
+                yield wave, size
+                wave, size = [], 0
+    yield wave, size
 
 
-os.register_at_fork(after_in_child=_small_reads.cache_clear)
+def _announce(share: _Share, limit_bytes: int) -> list[_Fetch]:
+    """Tell the storage which tiles are coming, and cut them up for the threads."""
+    if share.plan.by_descriptor:
+        if len(share.rows) > 1 and not native.is_cached(share.reads):
+            native.advise(share.reads)
+        return [_Fetch(part, None) for part in share.split(limit_bytes)]
+    fetches = [_Fetch(part, _requests(part)) for part in share.split(_SHARE_BYTES)]
+    requests = [request for fetch in fetches for request in fetch.requests or ()]
+    held = share.plan.cells.field.stage.storage.prefetch(requests)
+    for request in requests:
+        request.file = held.get(request.file, request.file)
+    return fetches
 
 
-def _run_small(reads: Sequence[TileRead]) -> None:
-    """Many small tiles of one field."""
-    field = reads[0].cell.field
-    layout, many = field.layout, len(reads) >= _MANY_TILES
-    turn = _small_reads() if many and field.stage.storage.is_local else nullcontext()
-    with turn:
-        if not many or not layout.compress or any(map(attrgetter("piece"), reads)):
-            _run_singly(reads)
-            return
-        sizes = np.array([read.size for read in reads])
-        stored, start = _scratch.of(int(sizes.sum())), 0
-        for read in reads:
-            _fetch(read, stored[start : (start := start + read.size)])
-    starts, sizes, targets = sizes.cumsum() - sizes, sizes - CRC.size, [read.target for read in reads]
-    if not codec.decode_together(stored, starts, sizes, layout.dtype, layout.tile_bytes, targets):
-        for start, size, read in zip(starts.tolist(), sizes.tolist(), reads, strict=True):
-            _decode(stored[start : start + size], read.target, read.cell)
+def _requests(share: _Share) -> list[_Request]:
+    files, which = share.plan.files, share.plan.cells.which
+    rows = share.reads[["cell", "tile", "offset", "size", "crc"]].tolist()
+    return [
+        _Request(files[which[cell]], offset, size, crc, row)
+        for row, (cell, tile, offset, size, crc) in zip(share.rows, rows, strict=True)
+        if tile != PADDING
+    ]
 
 
-def _run_singly(reads: Sequence[TileRead]) -> None:
-    for read in reads:
-        layout, target, piece = read.cell.field.layout, read.target, read.piece
-        if piece is None:
-            plain = target
-        else:
-            tile = np.empty(layout.tile, layout.dtype)
-            plain = as_bytes(tile).data[: piece.items * tile.itemsize]
-        if layout.compress:
-            _fetch(read, stored := _scratch.of(read.size))
-            _decode(stored[: -CRC.size], plain, read.cell)
-        else:
-            _fetch(read, _scratch.of(read.size - len(plain)), plain)
-        if piece is not None:
-            target[piece.target] = tile[piece.source]
+class _Workspace(threading.local):
+    def __init__(self) -> None:
+        self.decoder, self._context = native.new_decoder()
+        self._memory, self._address = np.empty(0, np.uint8), 0
+
+    def scratch(self, size: int) -> int:
+        """The address of that many bytes, at the start of a page."""
+        if size + PAGE_BYTES > len(self._memory):
+            self._memory = np.empty(size + size // 4 + PAGE_BYTES, np.uint8)
+            self._address = ceil_div(native.address(self._memory), PAGE_BYTES) * PAGE_BYTES
+        return self._address
 
 
-def _fetch(read: TileRead, rest: memoryview, head: memoryview | None = None) -> None:
-    """Read a stored tile into `head`, if given, and then `rest`, and check it."""
-    try:
-        count = read.file.read_into((rest,) if head is None else (head, rest), read.offset)
-    except OSError as error:
-        read.cell.doubt(error)
-    found = crc32c(rest) if head is None else crc32c(rest, crc32c(head))
-    if count != read.size or found != _SOUND or read.crc != CRC.unpack_from(rest, len(rest) - 4)[0]:
-        read.cell.doubt(BAD_TILE)
+_workspace = cache(_Workspace)
 
 
-def _decode(frame: memoryview, out: memoryview, cell: Cell) -> None:
-    try:
-        codec.decode(frame, cell.field.layout.tile_bytes, out)
-    except codec.BadFrame as error:
-        cell.doubt(f"has a tile that cannot be decoded ({error})")
+def _run(fetch: _Fetch) -> None:
+    (plan, rows, _), reads, layout = fetch.share, fetch.share.reads, fetch.share.plan.cells.field.layout
+    if fetch.requests is not None:
+        reads, _held = _fetch(fetch.share, fetch.requests)
+    space = _workspace()
+    scratch = space.scratch(2 * layout.tile_bytes + max(plan.largest_bytes, RUN_BYTES) + 3 * PAGE_BYTES)
+    form = layout.compress, layout.dtype.itemsize, plan.fill
+    outcome, at = native.run(
+        reads, plan.cells.boxes, plan.axes, plan.targets, *form, 1, scratch, space.decoder
+    )
+    if outcome == Outcome.UNREAD:  # Python's own read tells why
+        for share in _Share(plan, rows[at:], int(reads["size"][at:].sum())).split(_SHARE_BYTES):
+            _run(_Fetch(share, _requests(share)))
+    elif outcome != Outcome.DONE:
+        plan.doubt(rows[at], _PROBLEMS.get(Outcome(outcome), BAD_TILE))
+
+
+def _fetch(share: _Share, requests: Sequence[_Request]) -> tuple[Array, memoryview]:
+    """The share's reads as reads from memory, and that memory."""
+    memory, start = np.empty(share.stored_bytes, np.uint8).data, 0
+    for request in requests:
+        try:
+            count = request.file.read_into([memory[start : (start := start + request.size)]], request.offset)
+        except OSError as error:
+            share.plan.doubt(request.row, error)
+        if count != request.size:
+            share.plan.doubt(request.row, BAD_TILE)
+    reads = share.reads.copy()
+    reads["descriptor"] = IN_MEMORY
+    reads["offset"] = native.address(memory) + reads["size"].cumsum() - reads["size"]
+    return reads, memory

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from prefeat.common.errors import LabelError, RefusedError, UsageError
 from prefeat.store.commits.consistency import consistently
 from prefeat.store.commits.stage import StoredStage
 from prefeat.store.read.cells import FieldReader, Index, Selection
+from prefeat.store.read.picks import Picks
 from prefeat.store.read.plan import Stack
 from prefeat.store.schema.dtypes import ENCODED
 
@@ -203,6 +204,41 @@ def view_at(field: StoredField, index: Sequence[Index], slices: Mapping[str, sli
 def stack_views(views: Sequence[View], *, allow_absent: bool = False) -> Stack:
     """Find the cells of views that are read into one array. Use it inside `consistently`."""
     return Stack([view._selection for view in views], allow_absent=allow_absent)
+
+
+def pick_views(views: Sequence[View]) -> Picks:
+    """Views that will be read into one array, for a `Stack`."""
+    return Picks.of([view._selection for view in views])
+
+
+def first_view(field: StoredField, picks: Picks) -> View:
+    return View(field, picks.first)
+
+
+@dataclasses.dataclass(frozen=True)
+class Template:
+    """A view whose open dimensions are filled in by keys. Unlike a view, it can be pickled."""
+
+    name: str
+    index: Sequence[Index]
+    slices: tuple[slice, ...] | None
+    sizes: Mapping[str, int] | None
+
+    @classmethod
+    def of(cls, view: View, keyed: Collection[str]) -> Template:
+        chosen = view._selection
+        for dim, at in zip(view.field.dims, chosen.index, strict=True):
+            if dim in keyed and not isinstance(at, int | range):
+                raise UsageError(
+                    f"{view} lists labels of {dim!r}, which the keys choose. "
+                    f"Leave them out, and give keys=store.keys({dim}=[...])"
+                )
+        return cls(view.field.name, chosen.index, chosen.slices, chosen.sizes)
+
+    def pick(self, field: StoredField, keys: Mapping[str, Array], count: int) -> Picks:
+        """The view at each of `count` keys, given by position."""
+        view = dataclasses.replace(field._reader.select(self.index), slices=self.slices, sizes=self.sizes)
+        return Picks.at_keys(view, keys, count)
 
 
 def describe_cell(field: StoredField, positions: Sequence[int]) -> str:

@@ -68,6 +68,6 @@ class Storage(ABC):
         """Apply a function that mostly waits for this storage, as many at once as pays."""
         return map(function, items)
 
-    @abstractmethod
     def prefetch(self, requests: Sequence[Request]) -> Mapping[File, File]:
         """Ask for all these spans at once. Returns any stand-ins for files that serve them from memory."""
+        return {}

@@ -5,16 +5,14 @@ from __future__ import annotations
 import os
 import resource
 import stat
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Hashable, Sequence
 
 from prefeat.common.errors import DamageError, StorageError
 from prefeat.common.files import storage_errors
-from prefeat.store.storage.base import Request, Storage
+from prefeat.store.storage.base import Storage
 from prefeat.store.storage.file import File
 
 ABSENT = (FileNotFoundError, NotADirectoryError)
-_PROBES = 4
 
 
 def descriptor_limit() -> int:
@@ -36,13 +34,6 @@ class LocalFile(File):
 
     def read_into(self, buffers: Sequence[memoryview], offset: int) -> int:
         return os.preadv(self.descriptor, buffers, offset)
-
-    def is_cached(self, offset: int) -> bool:
-        """Whether a byte is known to be in memory. Some file systems cannot tell."""
-        try:
-            return bool(os.preadv(self.descriptor, [bytearray(1)], offset, os.RWF_NOWAIT))
-        except OSError:
-            return False
 
     def __del__(self, close: Callable[[int], None] = os.close) -> None:
         close(self.descriptor)
@@ -106,15 +97,3 @@ class LocalStorage(Storage):
         file = opened[0]
         file.scarce = is_scarce(file.descriptor)
         return file
-
-    def prefetch(self, requests: Sequence[Request]) -> Mapping[File, File]:
-        """A disk serves many requests at once. Asking is not free, so a few spans tell if there is need."""
-        if len(requests) < _PROBES or not hasattr(os, "RWF_NOWAIT"):
-            return {}
-        probes = requests[:: len(requests) // _PROBES]
-        if not all(x.file.is_cached(x.offset + x.size // 2) for x in probes if isinstance(x.file, LocalFile)):
-            with suppress(OSError):  # the read itself reports it
-                for x in requests:
-                    if isinstance(x.file, LocalFile):  # a batch may read a store at a URL too
-                        os.posix_fadvise(x.file.descriptor, x.offset, x.size, os.POSIX_FADV_WILLNEED)
-        return {}

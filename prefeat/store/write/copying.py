@@ -3,21 +3,16 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from prefeat.common.errors import MissingError
 from prefeat.store.commits.consistency import consistently
-from prefeat.store.commits.stage import BAD_TILE, NOT_COMMITTED
 from prefeat.store.format.layout import FieldLayout
-from prefeat.store.format.shards import NO_TILE
-from prefeat.store.format.tiles import pieces
-from prefeat.store.read.cells import Cell
 from prefeat.store.read.views import StoredField, View, stack_views, stage_of
 from prefeat.store.schema.dtypes import ENCODED
 from prefeat.store.schema.labels import Label, describe
 from prefeat.store.schema.status import Status
-from prefeat.store.storage.file import BadSpan, span_contents
 from prefeat.store.write.record import Record
 from prefeat.store.write.writer import Writer, begin_record
 
@@ -60,13 +55,13 @@ def copy_record(
 
 def _copy_cell(record: Record, name: str, labels: Mapping[str, Label], view: View) -> None:
     stack = stack_views([view], allow_absent=True)
-    (cell,), ours, theirs = stack.cells, record._layout.fields[name], stack.layout
-    if cell is None:
+    ours, theirs = record._layout.fields[name], stack.layout
+    if not stack.present().item():
         record.skip(name, **labels)
     elif _encoding(ours) != _encoding(theirs):
         record.put(name, view.value() if ours.field.dtype in ENCODED else view.numpy(), **labels)
     else:
-        record._put_tiles(name, labels, cell.shape, _tiles(cell))
+        record._put_tiles(name, labels, stack.cell_shape, stack.stored_tiles())
 
 
 def _encoding(layout: FieldLayout) -> tuple[Any, ...]:
@@ -80,17 +75,3 @@ def _encoding(layout: FieldLayout) -> tuple[Any, ...]:
         layout.compress,
         layout.stored,
     )
-
-
-def _tiles(cell: Cell) -> Iterator[tuple[int, memoryview]]:
-    """Each checked tile of a cell, by its number in the cell, without its checksum."""
-    layout = cell.field.layout
-    numbers = [piece.tile for piece in pieces(cell.shape, None, layout.tile, layout.grid, cell.shape[1:])]
-    try:
-        file, index = cell.field.stage.open(layout, cell.ledger) or cell.doubt(NOT_COMMITTED)
-        spans = {index.tile(cell.number * layout.tiles_per_cell + number): number for number in numbers}
-        if any(span.offset == NO_TILE for span in spans):
-            cell.doubt("lacks a tile that its commit promises")
-        yield from ((spans[span], content) for span, content in span_contents(file, spans))
-    except BadSpan:
-        cell.doubt(BAD_TILE)

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 
 import prefeat as pf
 from prefeat.common.arrays import to_torch
+from prefeat.store.read import native
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -222,3 +223,10 @@ def test_a_position_refuses_the_same_keys_in_another_order(data):
     turned = pf.Dataset(data.store, sample, data.store.keys(chunk=..., case=range(4)))
     with pytest.raises(pf.ContractError, match="other data"):
         pf.Sampler(turned).load_state_dict(pf.Sampler(data).state_dict())
+
+
+def test_every_thread_decodes_at_once(tmp_path, monkeypatch):
+    store = write_cells(tmp_path, [noise(1 << 20, "uint8")] * 16, {"n": 1 << 20}, compress=False)
+    meeting, run = threading.Barrier(32), native.run
+    monkeypatch.setattr(native, "run", lambda *arguments: (meeting.wait(60), run(*arguments))[1])
+    assert len(list(pf.Loader(pf.Dataset(store), [range(16)] * 2, threads=32))) == 2

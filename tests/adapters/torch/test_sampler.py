@@ -214,3 +214,77 @@ def test_labels_for_keys_and_a_number_for_a_sampler_are_refused(store, data):
         pf.Dataset(store, sample, store.dimensions["case"])
     with pytest.raises(pf.UsageError, match="batch_size=2"):
         pf.Loader(data, 2)
+
+
+def shuffled_by_torch(data):
+    return torch.utils.data.BatchSampler(torch.utils.data.RandomSampler(data), 8, drop_last=False)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda data: pf.Sampler(data, batch_size=8),
+        shuffled_by_torch,
+        lambda data: torch.utils.data.BatchSampler(torch.utils.data.DistributedSampler(data, 1, 0), 8, False),
+    ],
+)
+@pytest.mark.parametrize(("cap", "passes"), [(3, 9), (1, 28)])
+def test_shuffled_passes_that_are_broken_off_move_on(data, make, cap, passes):
+    loader = pf.Loader(data, make(data))
+    seen = {case for _ in range(passes) for x in itertools.islice(loader, cap) for case in x["case"].tolist()}
+    assert (len(seen), loader.epoch) == (len(data), 1)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda data: pf.Sampler(data, shuffle=False),
+        lambda data: [[index] for index in range(9)],
+        lambda data: torch.utils.data.BatchSampler(torch.utils.data.SequentialSampler(data), 1, False),
+    ],
+)
+def test_unshuffled_passes_start_again(data, make):
+    loader = pf.Loader(data, make(data))
+    assert [x["case"].item() for _ in range(2) for x in itertools.islice(loader, 3)] == [0, 1, 2] * 2
+
+
+@pytest.mark.parametrize("shuffle", [True, False])
+def test_a_look_leaves_the_position_of_a_pass(data, shuffle):
+    loader = pf.Loader(data, pf.Sampler(data, batch_size=8, shuffle=shuffle))
+    passing = iter(loader)
+    for _ in range(5):
+        next(passing)
+    saved = loader.state_dict()
+    next(iter(loader))
+    assert loader.state_dict() == saved
+    del passing
+    next(iter(loader))
+    assert loader.state_dict()["progress"] >= saved["progress"]
+
+
+def test_a_resumed_run_loses_nothing_to_a_look(data):
+    sampler = pf.Sampler(data, batch_size=8)
+    first = list(itertools.islice(sampler, 5))
+    (resumed := pf.Sampler(data, batch_size=8)).load_state_dict(sampler.state_dict())
+    next(iter(resumed))
+    assert first + list(resumed) == list(pf.Sampler(data, batch_size=8))
+
+
+def test_the_rank_is_found_when_a_pass_begins(data, monkeypatch):
+    sampler = pf.Sampler(data, batch_size=8)
+    monkeypatch.setenv("WORLD_SIZE", "3")
+    monkeypatch.setenv("RANK", "2")
+    assert list(sampler) == list(pf.Sampler(data, batch_size=8, rank=2, world_size=3))
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [{"WORLD_SIZE": "2", "LOCAL_RANK": "0"}, {"SLURM_STEP_NUM_TASKS": "4"}, {"OMPI_COMM_WORLD_RANK": "1"}],
+)
+def test_several_ranks_of_which_none_can_be_told_are_refused(data, monkeypatch, variables):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    sampler = pf.Sampler(data)
+    with pytest.raises(pf.UsageError, match=f"one of several .{next(iter(variables))}"):
+        next(iter(sampler))
+    assert len(list(pf.Sampler(data, world_size=1))) == len(data)

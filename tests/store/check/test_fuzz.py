@@ -15,6 +15,7 @@ import psutil
 import pytest
 import runs
 from faults import Child
+from frames import decode
 from stores import noise, write_cells
 
 import prefeat as pf
@@ -180,15 +181,13 @@ def test_frames(scratch, scale):
         frames = [(x := noise(n, dtype), codec.encode(x, tile), tile) for dtype, n, tile in shapes]
         for _ in range(5000 * scale):
             items, frame, tile = chance.choice(frames)
-            frame, outs = mutate_bytes(frame, chance), [bytearray([n]) * items.nbytes for n in (1, 2)]
-            try:
-                for out in outs:
-                    codec.decode(memoryview(bytearray(frame)), tile * items.itemsize, memoryview(out))
-            except codec.BadFrame:
-                yield "DamageError"
-            else:
-                assert outs[0] == outs[1], frame[:32].hex()
+            frame = mutate_bytes(frame, chance)
+            outs = [np.full(items.nbytes, n, np.uint8).view(items.dtype) for n in (1, 2)]
+            if all(decode(frame, tile, out) for out in outs):
+                assert outs[0].tobytes() == outs[1].tobytes(), frame[:32].hex()
                 yield "read"
+            else:
+                yield "DamageError"
 
     confined(work)
 

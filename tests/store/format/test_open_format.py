@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 import tensorstore
 import zarr
+from frames import decode
 from hypothesis import given, settings, strategies as st
+from numcodecs import blosc
 from stores import BF16, noise, same_bits, write_cells
 
 import prefeat as pf
@@ -81,11 +83,10 @@ def test_shapes(tmp_path, axes, shapes, compress):
 def test_stock_blosc_decodes_our_frames(dtype, valid, padding):
     items = noise(valid, dtype)
     frame = codec.encode(items, valid + padding)
-    assert codec.blosc.decompress(frame) == codec.pad(items, valid + padding).tobytes()
+    assert blosc.decompress(frame) == codec.pad(items, valid + padding).tobytes()
     assert len(frame) <= codec.max_frame_bytes(items.itemsize * (valid + padding))
-    out = bytearray(items.nbytes)
-    codec.decode(memoryview(bytearray(frame)), items.itemsize * (valid + padding), memoryview(out))
-    assert out == items.tobytes()
+    assert decode(frame, valid + padding, out := np.zeros_like(items))
+    assert out.tobytes() == items.tobytes()
 
 
 def test_zeros_and_widened_values_compress_in_every_plane():

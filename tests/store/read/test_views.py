@@ -12,7 +12,7 @@ from hypothesis import given, settings, strategies as st
 from stores import noise, same_bits, write_cells
 
 import prefeat as pf
-from prefeat.store.storage.local import LocalFile
+from prefeat.store.read import native
 
 WHOLE = noise((2, 3, 2, 6, 4))
 
@@ -135,8 +135,8 @@ def test_slices_equal_numpy(tiled, case, head, token, width):
 def test_a_slice_reads_only_its_tiles(tiled, monkeypatch):
     store, cells = tiled
     store["x"].at(case=0).numpy()
-    sizes, read_into = [], LocalFile.read_into
-    monkeypatch.setattr(LocalFile, "read_into", lambda *args: sizes.append(read_into(*args)) or sizes[-1])
+    sizes, run = [], native.run
+    monkeypatch.setattr(native, "run", lambda reads, *rest: sizes.extend(reads["size"]) or run(reads, *rest))
     view = store["x"].at(case=0, head=slice(1, 2), token=slice(0, 10))
     assert view.shape == (1, 10, 96)
     assert not sizes

@@ -1,0 +1,2 @@
+from .channels import statistics as statistics
+from .page import write_report as write_report
