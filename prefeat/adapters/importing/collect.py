@@ -29,7 +29,7 @@ from prefeat.store.schema import (
 
 MAX_RECORD_CELLS = 1 << 22
 _MAX_FIELDS = 1024
-_ROOM_BITS, _AMPLE_LENGTH = 10, 1 << 15
+_ROOM_BITS, _LEAST_LENGTH, _AMPLE_LENGTH = 8, 1 << 12, 1 << 15
 
 MayLack = Callable[[Mapping[str, Any]], bool]
 """Whether a record may lack a field's cell at these labels."""
@@ -283,9 +283,13 @@ def _sizes(shapes: Sequence[tuple[Shape, int]], ragged: Sequence[int] | None) ->
 
 
 def _room(longest: int, axes: int) -> Ragged:
-    """Room for a later import's longer cells: about a thousand times the values, shared between the axes."""
+    """Room for a later import's longer cells, shared between the ragged axes.
+
+    Each cell has a place in its shard's index for every tile that it could fill, so room is not free.
+    """
     fitting = 1 << longest.bit_length()
-    return Ragged(min(fitting << _ROOM_BITS // axes, max(_AMPLE_LENGTH, 4 * fitting)))
+    roomy = min(fitting << _ROOM_BITS // axes, max(_AMPLE_LENGTH, 4 * fitting))
+    return Ragged(max(roomy, _LEAST_LENGTH) if axes == 1 else roomy)
 
 
 def make_plan(

@@ -224,7 +224,7 @@ def _field_as_stored(field: Field, stored: Field) -> Field:
     ragged = {
         x: stored.axes[x] for x in (*stored.ragged, *field.ragged) if x in field.axes and x in stored.axes
     }
-    return Field(field.dims, field.axes | ragged, field.dtype, round=field.round, finite=field.finite)
+    return field.replace(axes=field.axes | ragged)
 
 
 def _has_room(field: Field, shape: Shape) -> bool:

@@ -105,8 +105,7 @@ def _ragged_axes(fields: Sequence[Field]) -> dict[str, Ragged]:
 
 
 def _widened(field: Field, ragged: Mapping[str, Ragged]) -> Field:
-    axes = {axis: ragged.get(axis, size) for axis, size in field.axes.items()}
-    return Field(field.dims, axes, field.dtype, round=field.round, finite=field.finite)
+    return field.replace(axes={axis: ragged.get(axis, size) for axis, size in field.axes.items()})
 
 
 def _labels(stores: Iterable[Store], dim: str, wanted: Any) -> Sequence[Label]:

@@ -216,7 +216,7 @@ def test_a_later_import_that_leaves_everything_out_makes_the_store_incomplete(tm
     assert pf.verify(target).state == "incomplete" and done(target) == [(0,)]
 
 
-@pytest.mark.parametrize("shapes", [[(2, 4), (3, 4), (3000, 4)], [(2, 3), (3, 2), (100, 90)]])
+@pytest.mark.parametrize("shapes", [[(2, 4), (3, 4), (3000, 4)], [(2, 3), (3, 2), (60, 50)]])
 def test_a_later_import_may_hold_longer_cells(tmp_path, target, shapes):
     (root := tmp_path / "old").mkdir()
     arrays = [noise(shape, "float32", seed) for seed, shape in enumerate(shapes)]
