@@ -27,7 +27,6 @@ report = import_files(sys.argv[1], sys.argv[2],  **json.loads(sys.argv[3]))
 print(time.perf_counter() - start)
 sys.exit(not report.ok)
 """
-WIDTH = 768
 
 
 def write_safetensors(folder, values):
@@ -72,12 +71,18 @@ def main():
     parser.add_argument("--folder", help="where to put the files and stores")
     args = parser.parse_args()
     rng = np.random.default_rng(0)
-    vectors = rng.standard_normal((args.files, WIDTH)).astype(np.float16)
+    short, long = (rng.standard_normal((args.files, width)).astype(np.float16) for width in (96, 768))
     matrices = [
         rng.standard_normal((rows, 64)).astype(np.float16) for rows in rng.integers(4, 20, args.files)
     ]
     packages = [Path(pf.__file__).parents[1], *([args.baseline.absolute()] if args.baseline else [])]
-    for write, values in [(write_safetensors, vectors), (write_npy, vectors), (write_decisions, matrices)]:
+    for title, write, values in [
+        ("safetensors of 96 values", write_safetensors, short),
+        ("safetensors of 768 values", write_safetensors, long),
+        (".npy of 768 values", write_npy, long),
+        ("safetensors of 4 to 19 rows of 64", write_safetensors, matrices),
+        ("the same as decisions, with a manifest", write_decisions, matrices),
+    ]:
         with tempfile.TemporaryDirectory(dir=args.folder) as scratch:
             source, store = Path(scratch, "files"), Path(scratch, "store")
             source.mkdir()
@@ -87,7 +92,7 @@ def main():
             ]
         ours, *theirs = np.min(runs, axis=0)
         against = [f", baseline {args.files / x:,.0f}: {x / ours:.1f} times as fast" for x in theirs]
-        print(f"{write.__name__.removeprefix('write_')}: {args.files / ours:,.0f} files/s", *against, sep="")
+        print(f"{title}: {args.files / ours:,.0f} files/s", *against, sep="")
 
 
 if __name__ == "__main__":

@@ -128,6 +128,9 @@ def _without_gc() -> Iterator[None]:
     try:
         yield
     finally:
+        if not gc.get_freeze_count():  # this makes them old without a look at them
+            gc.freeze()
+            gc.unfreeze()
         if was_on:
             gc.enable()
 

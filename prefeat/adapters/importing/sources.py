@@ -23,6 +23,7 @@ from prefeat.store.schema import stored_dtype
 
 _TYPES = {short: name for name, short in SAFETENSORS_TYPES.items()}
 _BAND_BYTES = 128 << 20
+_TINY_FILE_BYTES = 16 << 10
 _HEAD_BYTES = 1024
 _MAX_HEADERS = 4096
 _PARSER_FAULTS = (ArithmeticError, LookupError, RuntimeError, SyntaxError, TokenError, TypeError, ValueError)
@@ -78,6 +79,14 @@ class SourceFile(NamedTuple):
             raise InputError(f"{path} is not a file")
         return cls(path, status.st_size, status.st_ctime_ns, status.st_ino, *file_version(status))
 
+    def read(self, offset: int, size: int) -> memoryview:
+        content = np.empty(size, np.uint8).data
+        count, status = _read_file(self.path, content, offset)
+        self.check_unchanged(status)
+        if count != size:
+            raise InputError(f"{self.path} is truncated")
+        return content
+
     def check_unchanged(self, status: os.stat_result | None = None) -> None:
         """Follows each read, or a record could hold parts of two versions."""
         now = status or _status(self.path)
@@ -91,12 +100,19 @@ def _status(path: str) -> os.stat_result:
 
 
 class Handles(ExitStack):
-    """The HDF5 datasets that one task has open."""
+    """The HDF5 datasets that one task has open, and the tiny file that it read last."""
 
     def __init__(self) -> None:
         super().__init__()
         self._open: dict[tuple[str, str], Any] = {}
         self._bands: dict[tuple[str, str], tuple[int, Array]] = {}
+        self._file: SourceFile | None = None
+        self._content = memoryview(b"")
+
+    def whole(self, file: SourceFile) -> memoryview:
+        if file is not self._file:
+            self._content, self._file = file.read(0, file.size), file
+        return self._content
 
     def read(self, path: str, name: str, index: tuple[int, ...] | slice) -> Any:
         """A chunk of HDF5 often spans many cases, whose rows are read together to unpack it once."""
@@ -156,13 +172,13 @@ class Span(Source):
     swapped: bool = False
     fortran: bool = False
 
-    def read(self, handles: Handles) -> Any:
+    def read(self, handles: Handles | None) -> Any:
         dtype = stored_dtype(self.dtype)
-        content = np.empty(prod(self.shape) * dtype.itemsize, np.uint8)
-        count, status = _read_file(self.file.path, content.data, self.offset)
-        self.file.check_unchanged(status)
-        if count != len(content):
-            raise InputError(f"{self.file.path} is truncated")
+        size = prod(self.shape) * dtype.itemsize
+        if handles and self.file.size <= _TINY_FILE_BYTES:
+            content = handles.whole(self.file)[self.offset : self.offset + size]
+        else:
+            content = self.file.read(self.offset, size)
         if self.dtype == "bytes":
             return content.tobytes()
         array: Array = np.ndarray(self.shape, dtype, content, order="F" if self.fortran else "C")

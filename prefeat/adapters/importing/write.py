@@ -7,7 +7,7 @@ import os
 import secrets
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import partial
 from math import prod
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -31,6 +31,7 @@ from prefeat.store import (
     create,
     find_labels,
     keep_table,
+    put_records,
     stage_writer,
     stored_stage,
 )
@@ -54,6 +55,7 @@ if TYPE_CHECKING:
 _MAX_TASKS = 2048
 _JOIN = "Import into a new store, which `prefeat repack` can join with this one"
 _SAMPLED_RECORDS = 256
+_CELLS_TOGETHER = 512
 _TINY_ITEMS = 1 << 14
 _IMPORTED, _KEPT = "imported", "kept"
 _ALLOW_NONFINITE = "give --allow-nonfinite, and a new store if this one has any record"
@@ -248,13 +250,18 @@ def _tasks(store: Store, stage: Stage, records: Sequence[PlannedRecord]) -> list
 def _import_task(run: _Run, records: Task) -> list[tuple[Labels, str]]:
     """Each record's key, with "imported", "kept" or why it was left out."""
     sizes = (prod(cell.shape) for record in records.values() for cell in record.cells.values())
-    turn = turns_of(run.token).take() if max(sizes, default=0) <= _TINY_ITEMS else nullcontext()
+    is_tiny = max(sizes, default=0) <= _TINY_ITEMS
     with Handles() as handles, stage_writer(run.store, run.stage) as writer:
         importer = _Importer(run, writer, handles)
-        states = stored_stage(run.store, run.stage).states(records)
+        states = dict(zip(records, stored_stage(run.store, run.stage).states(records), strict=True))
         try:
-            with turn:
-                return [(x.key, importer.take(x, at, next(states))) for at, x in records.items()]
+            with turns_of(run.token).take() if is_tiny else nullcontext():
+                new = {at: x for at, x in records.items() if is_tiny and states[at].status != Status.DONE}
+                taken = set(importer.take_together(new))
+                return [
+                    (x.key, _IMPORTED if at in taken else importer.take(x, at, states[at]))
+                    for at, x in records.items()
+                ]
         except _Stopped:
             return []
 
@@ -275,6 +282,31 @@ class _Importer:
             for labels in Keys({dim: run.store.keys(**{dim: ...}).labels[dim] for dim in layout.inner})
         ]
 
+    def take_together(self, records: Task) -> Iterator[Positions]:
+        """Write new records in runs, where their shapes are fixed. A run with any fault is left to `take`."""
+        layout, step = self._stored.layout, ceil_div(_CELLS_TOGETHER, len(self._cells))
+        needed = {(name, labels) for name, labels, _ in self._cells}
+        whole = (at for at, x in records.items() if not x.problem and x.cells.keys() >= needed)
+        for _, shard in itertools.groupby(() if layout.lengths else whole, lambda at: layout.locate(at)[0]):
+            while run := list(itertools.islice(shard, step)):
+                with suppress(InputError, RefusedError):
+                    self._put_together(run, [records[at] for at in run])
+                    yield from run
+
+    def _put_together(self, positions: Sequence[Positions], records: Sequence[PlannedRecord]) -> None:
+        if self._run.token in _stopped:
+            raise _Stopped
+        fields = self._stored.layout.fields
+        cells: dict[str, list[Array]] = {name: [] for name in fields}
+        for record in records:
+            for name, labels, _ in self._cells:
+                cells[name].append(record.cells[name, labels].read(self._handles))
+        values = {
+            name: np.array(cells[name]).reshape(len(records), *x.inner_shape, *x.sizes)
+            for name, x in fields.items()
+        }
+        put_records(self._writer, positions, [_binding(record) for record in records], values)
+
     def take(self, record: PlannedRecord, positions: Positions, earlier: RecordState) -> str:
         try:
             if record.problem:
@@ -286,8 +318,7 @@ class _Importer:
                     return (
                         f"{changed} is not what an earlier import stored. Replace the record with --refresh"
                     )
-            binding = Binding(_fingerprint(record), row=record.edition)
-            with begin_record(self._writer, positions, binding, force=is_done) as written:
+            with begin_record(self._writer, positions, _binding(record), force=is_done) as written:
                 for name, labels, source in self._sources(record):
                     if source is None:
                         written.skip(name, **labels)
@@ -310,7 +341,7 @@ class _Importer:
     def _first_change(self, record: PlannedRecord, earlier: RecordState) -> str | None:
         if record.fingerprint and earlier.is_stale(record.fingerprint):
             return "its input"
-        if not record.fingerprint and earlier.is_current(_fingerprint(record)):
+        if not record.fingerprint and earlier.is_current(_binding(record).fingerprint):
             files = (source.file for source in record.cells.values() if source.file)
             if all(file.settled for file in files):
                 return None
@@ -334,8 +365,10 @@ class _Importer:
         return stored.shape == value.shape and bool((as_bytes(stored) == as_bytes(value.ravel())).all())
 
 
-def _fingerprint(record: PlannedRecord) -> bytes:
-    cells = record.cells.items()
-    return record.fingerprint or fingerprint(
-        [(at, x.place(), x.file and (x.file.version, x.file.settled)) for at, x in sorted(cells)]
+def _binding(record: PlannedRecord) -> Binding:
+    if record.fingerprint:
+        return Binding(record.fingerprint, record.edition)
+    cells = sorted(record.cells.items())
+    return Binding(
+        fingerprint([(at, x.place(), x.file and (x.file.version, x.file.settled)) for at, x in cells])
     )

@@ -69,7 +69,7 @@ def planned(monkeypatch):
     names, plan = [], reader.Stack.plan
 
     def spy(stack, *args, **options):
-        names.extend([stack.layout.name] * len(stack.cells))
+        names.extend([stack.layout.name] * stack.present().size)
         return plan(stack, *args, **options)
 
     monkeypatch.setattr(reader.Stack, "plan", spy)
