@@ -10,6 +10,7 @@ from clips import write_clip
 from distributed import LocalCluster
 from faults import die, hooked, stopped_at
 from imports import command, snapshot
+from numcodecs import BitRound
 from stores import noise, same_bits
 from teachers import Scripted, assert_holds, rows
 from tiny_models import save_language_model, save_video_model
@@ -120,6 +121,21 @@ def test_cases_fields_and_blocks_are_selected(tmp_path, target, capsys):
     )
 
 
+def test_activations_are_rounded_on_request(tmp_path, target, capsys):
+    source = write(tmp_path / "a", [2, 3], bound=False).location
+    for kept in (0, 2):
+        code, result = command(capsys, "repack", source, target, "--keep-bits", 3)
+        assert (code, result["keep_bits"], result["stages"]["main"]["kept"]) == (0, {"hidden": 3}, kept)
+    store = pf.open(target)
+    expected = BitRound(3).encode(hidden(3, 3).astype("float32")).view("float32")
+    assert same_bits(store["hidden"].at(case=3, block=3).numpy().astype("float32"), expected)
+    assert store["score"].at(case=2).numpy().tolist() == [5, 9, 13]
+    assert command(capsys, "repack", source, tmp_path / "named", "--keep-bits", "score=1")[0] == 0
+    assert pf.open(tmp_path / "named")["score"].at(case=2).numpy().tolist() == [4, 8, 12]
+    with pytest.raises(pf.UsageError, match="has only 3 mantissa bits left"):
+        pf.repack(target, tmp_path / "more", keep_bits=5)
+
+
 def test_a_ragged_axis_gets_room_for_all_sources(tmp_path, target):
     arrays = [noise((rows, 4), "float32", rows) for rows in (2, 3, 700)]
     for folder, cases in {"fixed": [0], "ragged": [1, 2]}.items():
@@ -167,6 +183,8 @@ def test_records_that_name_no_input_must_hold_the_same_values(tmp_path, target):
         ({"select": {"case": [1, 9]}}, "no source has case=9"),
         ({"select": {"case": []}}, "no label"),
         ({"fields": "note", "select": {"block": 3}}, "cannot select by 'block'"),
+        ({"fields": "score", "keep_bits": 3}, "name those to round"),
+        ({"keep_bits": {"note": 3}}, "rounds floats"),
         ({"records_per_shard": 0}, "records_per_shard"),
     ],
 )
@@ -238,6 +256,15 @@ def test_a_build_with_the_selected_blocks_goes_on(tmp_path, target):
     assert len(pf.open(target).done()) == 3
     found, expected = (pf.open(x)["hidden"].at(case=1, block=1).numpy() for x in (target, tmp_path / "old"))
     assert same_bits(found, expected)
+
+
+def test_a_build_with_the_same_rounding_goes_on(tmp_path, target):
+    model, options = save_language_model(tmp_path / "model"), {"workers": 0, "progress": False}
+    asked = {"blocks": [1], "kv": True, "top_k": 3}
+    pf.build(tmp_path / "old", pf.TextTeacher(model, **asked), ["one", "two words"], **options)
+    assert pf.repack(tmp_path / "old", target, keep_bits=2).keep_bits.keys() == {"hidden", "keys", "values"}
+    pf.build(target, pf.TextTeacher(model, keep_bits=2, **asked), ["one", "two words", "three"], **options)
+    assert len(pf.open(target).done()) == 3
 
 
 def test_a_video_cache_serves_and_fills_on(tmp_path, target):

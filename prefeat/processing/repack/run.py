@@ -16,13 +16,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 import prefeat.store
-from prefeat.common.arrays import Array, ceil_div, groups
+from prefeat.common.arrays import Array, ceil_div, groups, round_mantissa
 from prefeat.common.errors import StorageError, UsageError
 from prefeat.common.results import Result
 from prefeat.common.turns import turns_of
 from prefeat.processing.cluster.tasks import run_tasks
 from prefeat.processing.repack.records import Claim, Part, Records, Twins, conflict, positions
-from prefeat.processing.repack.schema import Dimensions, Schema
+from prefeat.processing.repack.schema import Dimensions, KeepBits, Schema
 from prefeat.store import (
     Keys,
     Location,
@@ -60,6 +60,8 @@ class Repacked(Result):
 
     destination: str
     stages: dict[str, dict[str, int]]
+    keep_bits: dict[str, int]
+    """The mantissa bits of each field that is rounded."""
 
     def __str__(self) -> str:
         line = (
@@ -67,6 +69,7 @@ class Repacked(Result):
             "{source_shards:,} shard(s) became {shards:,}"
         )
         lines = [line.format(name, **counts) for name, counts in self.stages.items()]
+        lines += [f"field {name} keeps {bits} mantissa bit(s)" for name, bits in self.keep_bits.items()]
         return "\n".join([*lines, f"wrote {self.destination}"])
 
 
@@ -76,6 +79,7 @@ def repack(
     *,
     fields: Iterable[str] | None = None,
     select: Mapping[str, Any] | None = None,
+    keep_bits: KeepBits = None,
     records_per_shard: int | None = None,
     client: Client | str | None = None,
     progress: bool = True,
@@ -90,6 +94,8 @@ def repack(
         destination: A new or empty folder, or that of an earlier run.
         fields: Their names. By default it is all of them.
         select: For a dimension, the label or labels to keep.
+        keep_bits: Round to that many mantissa bits: the float fields that have an axis whose name ends in
+            `width` or `channel`, or those that a dict names.
         records_per_shard: Overrides the automatic size of a shard.
         client: A Dask client or a scheduler's address. Without one, threads are used.
         progress: Show progress bars.
@@ -100,7 +106,7 @@ def repack(
     listed = [sources] if isinstance(sources, Store | str | os.PathLike) else sources
     stores = [x if isinstance(x, Store) else prefeat.store.open(x) for x in listed]
     _check_place(stores, destination)
-    schema = Schema(stores, fields, select or {})
+    schema = Schema(stores, fields, select or {}, keep_bits)
     dimensions, plans = schema.dimensions, []
     for name, stage in schema.stages.items():
         parts = [Part(store, stage, dimensions) for store in schema.holders[name]]
@@ -118,7 +124,10 @@ def repack(
         records.stage.name: _fill(store, records, present.get(records.stage.name), size, options)
         for records, size in zip(plans, sizes, strict=True)
     }
-    return Repacked(store.location, counts)
+    declared = (item for stage in schema.stages.values() for item in stage.fields.items())
+    return Repacked(
+        store.location, counts, {name: x.keep_bits for name, x in declared if x.keep_bits is not None}
+    )
 
 
 def _check_place(sources: Sequence[Store], destination: Location) -> None:
@@ -160,16 +169,21 @@ def _compare(twins: Twins, stage: Stage, dimensions: Dimensions, options: Mappin
     }
     runs = np.array_split(numbers, ceil_div(len(numbers), _COMPARED_RECORDS))
     tasks = [dict(zip(run.tolist(), first.keys(run), strict=True)) for run in runs]
-    task = partial(_differing, (first.store, second.store), cells)
+    task = partial(_differing, (first.store, second.store), stage, cells)
     store = first.store if first.store.is_local else second.store
     if found := sorted(itertools.chain(*run_tasks(task, tasks, store=store, title="compare", **options))):
         raise conflict(Twins(first, second, np.array(found)), "name no input, and hold other values")
 
 
-def _differing(stores: Sequence[Store], cells: Mapping[str, Keys], keys: Mapping[int, Key]) -> list[int]:
+def _differing(
+    stores: Sequence[Store], stage: Stage, cells: Mapping[str, Keys], keys: Mapping[int, Key]
+) -> list[int]:
     def content(store: Store, name: str, labels: Key) -> Any:
-        view = store[name].at(**labels)
-        return bool(view.present()) and ((values := view.numpy()).shape, values.tobytes())
+        view, bits = store[name].at(**labels), stage.fields[name].keep_bits
+        if not view.present():
+            return None
+        values = view.numpy() if bits is None else round_mantissa(view.numpy(), view.dtype, bits)
+        return values.shape, values.tobytes()
 
     def differs(key: Key) -> bool:
         named = ((name, key | inner) for name, inners in cells.items() for inner in inners)

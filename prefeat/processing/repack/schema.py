@@ -8,9 +8,12 @@ from typing import Any
 
 from prefeat.common.errors import ContractError, LabelError, UsageError
 from prefeat.store import Store, find_labels, labels_of
-from prefeat.store.schema import Field, Label, Ragged, Stage, as_label, check_labels, check_same_stage
+from prefeat.store.schema import FLOATS, Field, Label, Ragged, Stage, as_label, check_labels, check_same_stage
 
 Dimensions = dict[str, Sequence[Label]]
+KeepBits = int | Mapping[str, int] | None
+
+_ACTIVATION_AXES = ("width", "channel")
 
 
 class Schema:
@@ -23,12 +26,17 @@ class Schema:
     """
 
     def __init__(
-        self, sources: Sequence[Store], fields: Iterable[str] | None, select: Mapping[str, Any]
+        self,
+        sources: Sequence[Store],
+        fields: Iterable[str] | None,
+        select: Mapping[str, Any],
+        keep_bits: KeepBits,
     ) -> None:
         known = list(dict.fromkeys(itertools.chain(*sources)))
         chosen = known if fields is None else [fields] if isinstance(fields, str) else list(fields)
         if not chosen or not set(chosen) <= set(known):
             raise LabelError(f"cannot repack the fields {chosen}: the sources have {known}")
+        self._bits = _bits_by_field(keep_bits, {x: s[x].declared for s in sources for x in s if x in chosen})
         self.holders: dict[str, list[Store]] = {}
         users: dict[str, dict[Store, None]] = {}
         for store in sources:
@@ -67,7 +75,9 @@ class Schema:
 
     def _narrowed(self, store: Store, stage: Stage, names: Collection[str]) -> Stage:
         """The stage as a teacher would declare it that was asked for only these fields and labels."""
-        fields = {name: field for name, field in stage.fields.items() if name in names}
+        fields = {
+            name: _rounded(name, x, self._bits.get(name)) for name, x in stage.fields.items() if name in names
+        }
         spanned, contract = _spanned(fields.values(), stage), dict(stage.contract)
         for dim in spanned:
             labels = self.dimensions[dim]
@@ -87,6 +97,36 @@ class Schema:
             if not contract[key]:
                 del contract[key]
         return stage.replace(fields=fields, contract=contract, records_per_shard=None)
+
+
+def _bits_by_field(keep_bits: KeepBits, fields: Mapping[str, Field]) -> Mapping[str, int]:
+    """A bare number is for activations alone, since it would spoil timesteps and log-probabilities."""
+    if keep_bits is None:
+        return {}
+    if not isinstance(keep_bits, Mapping):
+        floats = {name: x for name, x in fields.items() if x.dtype in FLOATS}
+        names = [
+            name for name, x in floats.items() if any(axis.endswith(_ACTIVATION_AXES) for axis in x.axes)
+        ]
+        if not names:
+            raise UsageError(
+                f"no float field has an axis like {' or '.join(_ACTIVATION_AXES)}, so name those to round, "
+                f"out of {list(floats)}: --keep-bits FIELD=N (a dict in Python)"
+            )
+        return dict.fromkeys(names, keep_bits)
+    if unknown := [name for name in keep_bits if name not in fields]:
+        raise LabelError(f"cannot round {unknown[0]!r}: the chosen fields are {list(fields)}")
+    return keep_bits
+
+
+def _rounded(name: str, field: Field, bits: int | None) -> Field:
+    if bits is None:
+        return field
+    if field.keep_bits is not None and field.keep_bits < bits:
+        raise UsageError(
+            f"field {name!r} has only {field.keep_bits} mantissa bits left, so it cannot keep {bits}"
+        )
+    return field.replace(keep_bits=bits)
 
 
 def _spanned(fields: Iterable[Field], stage: Stage) -> set[str]:
