@@ -10,11 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from prefeat.adapters.torch.buffers import Allocate
-from prefeat.adapters.torch.collate import Sample, check_not_empty
+from prefeat.adapters.torch.collate import Sample, check_not_empty, pad_tensors
 from prefeat.adapters.torch.dataset import Dataset
 from prefeat.adapters.torch.transfer import Device, to_device
-from prefeat.common.arrays import Array, from_torch
+from prefeat.common.arrays import Array
 from prefeat.common.errors import UsageError
 from prefeat.store import Store
 from prefeat.store.schema import Label, Status
@@ -102,17 +101,7 @@ class DecisionExamples(Dataset):
     def collate(self, samples: Sequence[Any]) -> Any:
         check_not_empty(samples)
         examples, feats = zip(*samples, strict=True)
-        return decision_batch(examples, _pad_rows(feats, self._buffers.for_batch()), self.type_ids)
-
-
-def _pad_rows(feats: Sequence[torch.Tensor], allocate: Allocate) -> torch.Tensor:
-    """Padding is most of a collate's time, so this writes each byte once, into memory that is used again."""
-    arrays = list(map(from_torch, feats))
-    out, padded = allocate((len(arrays), max(map(len, arrays)), *arrays[0].shape[1:]), arrays[0].dtype)
-    for rows, array in zip(out, arrays, strict=True):
-        rows[: len(array)] = array
-        rows[len(array) :].view(np.uint8).fill(0)
-    return padded
+        return decision_batch(examples, pad_tensors(feats, self._buffers.for_batch()), self.type_ids)
 
 
 def decision_batch(
