@@ -3,10 +3,13 @@
 python benchmarks/video.py                # encodes 720p clips with a GOP of 250 and of 30
 python benchmarks/video.py a.mp4 b.webm   # your own files
 python benchmarks/video.py --memory       # a ten-second file against a two-hour one
+python benchmarks/video.py --torchcodec   # from a file to a model's input, against torchcodec
+python benchmarks/video.py --windows      # many windows of a long video
 python benchmarks/video.py --cuts         # how many cut files pass for shorter videos
 """
 
 import argparse
+import itertools
 import multiprocessing
 import resource
 import statistics
@@ -22,8 +25,8 @@ import av
 import numpy as np
 from av.video.reformatter import VideoReformatter
 
-from prefeat import InputError
-from prefeat.processing.video import decode_window
+from prefeat import InputError, VideoTeacher
+from prefeat.processing.video import Clips, decode_window
 
 
 def encode(path: Path, frames: int, gop: int, size: tuple[int, int] = (1280, 720)) -> Path:
@@ -136,6 +139,79 @@ def cuts(folder: Path) -> None:
         print(f"{name:16} FFmpeg alone {alone:3}, with the framing {unnoticed(folder / name, data, ends):3}")
 
 
+def windows(folder: Path) -> None:
+    """Twenty windows of 16 frames, spread over a video of 12 minutes and one of two hours."""
+    short = encode(folder / "10s.mp4", 300, 60, (320, 180))
+    for times in (72, 720):
+        path, starts = repeat_clip(short, folder / f"{times}0s.mp4", times), np.linspace(0, times * 9.9, 20)
+        time.sleep(2)  # A file's hash is remembered only once the file has settled.
+        clips = Clips(16, fps=8)
+        shared = [cpu_seconds(partial(clips.read, {"media": path, "start": start})) for start in starts]
+        alone = cpu_seconds(partial(decode_window, path, 16, start=starts[10], fps=8))
+        print(
+            f"{path.name}: first window {shared[0]:.2f} s, each other {statistics.mean(shared[1:]):.3f} s, "
+            f"one with no kept index {alone:.2f} s"
+        )
+
+
+def against_torchcodec(paths: list[Path], repeats: int) -> None:
+    """CPU seconds on one thread. torchcodec gets the faster of its seek modes."""
+    import torch
+    from PIL import Image
+    from torchcodec.decoders import VideoDecoder
+
+    def theirs(path: Path, indices: list[int], settings: dict, resizer: str, seek_mode: str) -> torch.Tensor:
+        frames = VideoDecoder(path, seek_mode=seek_mode).get_frames_at(indices).data
+        size = [int(side * settings["resize"] / min(frames.shape[2:])) for side in frames.shape[2:]]
+        if resizer == "torch":
+            small = torch.nn.functional.interpolate(frames, size, mode=settings["resample"], antialias=True)
+        else:
+            resample, pictures = (
+                Image.Resampling[settings["resample"].upper()],
+                frames.permute(0, 2, 3, 1).numpy(),
+            )
+            small = np.stack([Image.fromarray(picture).resize(size[::-1], resample) for picture in pictures])
+            small = torch.from_numpy(small).permute(0, 3, 1, 2)
+        (height, width), (top, left) = settings["crop"], np.subtract(size, settings["crop"]) // 2
+        mean, std = (
+            torch.tensor(settings[name])[:, None, None] / settings["scale"] for name in ("mean", "std")
+        )
+        return small[..., top : top + height, left : left + width].contiguous().float().sub_(mean).div_(std)
+
+    torch.set_num_threads(1)
+    sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+    from tiny_models import save_video_model
+
+    with tempfile.TemporaryDirectory() as name:
+        vjepa2 = save_video_model(Path(name), crop_size=256, patch_size=16)
+        (vjepa2 / "video_preprocessor_config.json").write_text(
+            '{"video_processor_type": "VJEPA2VideoProcessor"}'
+        )
+        teachers = {
+            "V-JEPA2, 64 central": VideoTeacher(vjepa2, frames=64),
+            "V-JEPA2, 16 spread": VideoTeacher(vjepa2, frames=16, spread=True),
+            "DINOv2, 8 central": VideoTeacher("facebook/dinov2-small", frames=8),
+        }
+    ratios = {"alike": [], "otherwise": []}
+    for path, (label, teacher) in itertools.product(paths, teachers.items()):
+        settings, ours = teacher.stage.contract["preprocessing"], partial(teacher.prepare, {"media": path})
+        # torch's resize is faster than Pillow's, but gives other pixels than such a model's processor does.
+        for resizer in dict.fromkeys([settings["resizer"], "torch"]):
+            peer = partial(theirs, path, teacher.decode(path).indices, settings, resizer)
+            calls = [ours, partial(peer, "exact"), partial(peer, "approximate")]
+            if (ours() - peer("exact")).abs().mean() > 0.02:
+                raise SystemExit(f"{path}: the two differ for {label}")
+            own, *peers = np.min([[cpu_seconds(call) for call in calls] for _ in range(repeats)], axis=0)
+            ratios["alike" if resizer == settings["resizer"] else "otherwise"].append(min(peers) / own)
+            print(
+                f"{path.name:12} {label:20} ours {own:.3f} s, torchcodec + {resizer:6} {min(peers):.3f} s, "
+                f"{min(peers) / own:.2f}x",
+                flush=True,
+            )
+    for kind, found in ratios.items():
+        print(f"resizing {kind}: median {statistics.median(found):.2f}x, least {min(found):.2f}x")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("files", nargs="*", type=Path)
@@ -144,19 +220,26 @@ def main() -> None:
         "--frames", type=int, default=300, help="frames a clip; the baseline holds 11 MB each"
     )
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--memory", action="store_true")
-    parser.add_argument("--cuts", action="store_true")
+    for mode in ("memory", "torchcodec", "windows", "cuts"):
+        parser.add_argument(f"--{mode}", action="store_true")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
         if args.cuts:
-            cuts(Path(name))
-            return
-        if args.memory:
-            memory(Path(name), args.window)
-            return
-        clips = (encode(Path(name, f"gop{gop}.mp4"), args.frames, gop) for gop in (250, 30))
-        for path in args.files or clips:
-            compare(path, args.window, args.repeats)
+            cuts(folder)
+        elif args.memory:
+            memory(folder, args.window)
+        elif args.windows:
+            windows(folder)
+        elif args.torchcodec:
+            sizes = [(640, 360), (1280, 720), (1920, 1080)]
+            paths = args.files or [encode(folder / f"{size[1]}p.mp4", 150, 60, size) for size in sizes]
+            against_torchcodec(paths, args.repeats)
+        else:
+            for path in args.files or (
+                encode(folder / f"gop{gop}.mp4", args.frames, gop) for gop in (250, 30)
+            ):
+                compare(path, args.window, args.repeats)
 
 
 if __name__ == "__main__":

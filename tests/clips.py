@@ -107,7 +107,7 @@ def all_frames(video):
         return np.stack([converter.reformat(f, format="rgb24", threads=1).to_ndarray() for f in frames])
 
 
-def _remux(source, path, bitstream_filter="null"):
+def remux(source, path, bitstream_filter="null"):
     with av.open(str(source)) as clip, av.open(str(path), "w") as target:
         stream = target.add_stream_from_template(clip.streams.video[0])
         edit = BitStreamFilterContext(bitstream_filter, clip.streams.video[0], stream)
@@ -120,7 +120,7 @@ def _remux(source, path, bitstream_filter="null"):
 def write_tagged(folder, matrix):
     """An H.264 clip that is tagged with this colour matrix."""
     source = write_clip(folder / "untagged.mp4")
-    return _remux(source, folder / f"matrix{matrix}.mp4", f"h264_metadata=matrix_coefficients={matrix}")
+    return remux(source, folder / f"matrix{matrix}.mp4", f"h264_metadata=matrix_coefficients={matrix}")
 
 
 def write_cropped(folder, kind, *, left, right, top, bottom, size=(64, 48), **options):
@@ -128,7 +128,7 @@ def write_cropped(folder, kind, *, left, right, top, bottom, size=(64, 48), **op
     path = write_clip(folder / f"{kind}.mp4", size=size, **options)
     if kind == "stream":
         sides = f"crop_left={left}:crop_right={right}:crop_top={top}:crop_bottom={bottom}"
-        return _remux(path.rename(folder / "whole.mp4"), path, f"h264_metadata={sides}")
+        return remux(path.rename(folder / "whole.mp4"), path, f"h264_metadata={sides}")
     clean = (size[0] - left - right, 1, size[1] - top - bottom, 1, left - right, 2, top - bottom, 2)
     box, data = struct.pack(">I4s8i", 40, b"clap", *clean), bytearray(path.read_bytes())
     end = data.rindex(b"avcC") - 4
@@ -137,4 +137,4 @@ def write_cropped(folder, kind, *, left, right, top, bottom, size=(64, 48), **op
         data[at : at + 4] = (int.from_bytes(data[at : at + 4]) + len(box)).to_bytes(4)
     path.write_bytes(data[:end] + box + data[end:])
     # FFmpeg carries the crop over.
-    return path if kind == "clap" else _remux(path, path.with_suffix(".mkv"))
+    return path if kind == "clap" else remux(path, path.with_suffix(".mkv"))

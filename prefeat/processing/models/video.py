@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import inspect
 import os
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
 from numpy.typing import NDArray
 
 from prefeat.common.arguments import check_count
+from prefeat.common.arrays import to_torch
 from prefeat.common.errors import UsageError
 from prefeat.common.fingerprints import remembered_flag
 from prefeat.common.packed import AnyFile
+from prefeat.processing.models.preparing.crops import pop_crops
 from prefeat.processing.models.vision import VisionTeacher, check_versions
 from prefeat.processing.teacher import Row
 from prefeat.processing.video import Clips, Window
@@ -41,7 +43,8 @@ class VideoTeacher(VisionTeacher):
         frames: How many. By default it is a video model's own clip length, and else 8.
         tokens: Keep only that many, evenly spaced.
         options: Those of `Clips` (start, clips, fps, stride, spread, stream, rotate, strict, decoder and
-            decoder_name), and those of all model teachers.
+            decoder_name), and those of all model teachers. With `resolution`, and `bucket_step`,
+            `max_aspect` and `flip` as for `VideoLatentTeacher`, the model gets that teacher's crops.
 
     Example:
         pf.VideoTeacher("facebook/dinov2-small", blocks=[7], frames=8, fps=4, clips=3)
@@ -61,12 +64,14 @@ class VideoTeacher(VisionTeacher):
         **options: Any,
     ) -> None:
         window = {name: options.pop(name) for name in options.keys() & inspect.signature(Clips).parameters}
+        if (crops := pop_crops(options)) and window.get("decoder"):
+            raise UsageError("resolution needs the built-in decoder, which gives the frames that a VAE sees.")
         super().__init__(model, **options)
         self.frames = self._choose_frames(frames)
         self._clips = Clips(self.frames, **window)
         self._per, self.optional_columns = self._clips.per, self._clips.optional_columns
         self.dimensions = {**self._clips.dimensions, **self.dimensions}
-        self._plan(frames=self.frames, tokens=tokens)
+        self._plan(frames=self.frames, tokens=tokens, crops=crops)
 
     @classmethod
     def vjepa2(cls, model: str | os.PathLike[str] = "facebook/vjepa2-vitl-fpc64-256", **options: Any) -> Self:
@@ -100,10 +105,16 @@ class VideoTeacher(VisionTeacher):
 
     def preprocess(self, frames: NDArray[Any] | Tensor) -> Tensor:
         """From frames [n, H, W, 3] on the CPU to the model's input, float32 [n, 3, height, width]."""
+        if self._crops:
+            raise UsageError("With a resolution, the crop depends on the row. Call prepare(row).")
         return self._preprocessing(checked_frames(frames, self.frames))
 
+    def group(self, row: Row) -> Hashable:
+        return self._crops and self._crops.group(lambda: self._clips.size(row))
+
     def prepare(self, row: Row) -> Tensor:
-        return self._pixels(self.decode(row["media"], **row).frames, row)
+        check_versions(self.stage, self.decoder_versions())
+        return to_torch(self._clips.read(row, lambda frames: self._pixels(frames, row).numpy()).frames)
 
     def edition(self, row: Row) -> str:
         """Only a stage that was begun when crops were not applied has any. Telling them takes PyAV."""

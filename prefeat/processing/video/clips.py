@@ -17,7 +17,7 @@ from prefeat.common.arguments import check_count
 from prefeat.common.errors import InputError, UsageError
 from prefeat.common.fingerprints import fingerprint
 from prefeat.common.packed import AnyFile, as_file
-from prefeat.processing.video.rule import Rule, Timeline, Window, is_seconds
+from prefeat.processing.video.rule import Prepare, Rule, Timeline, Window, is_seconds
 from prefeat.processing.video.window import VIDEO_SUFFIXES, decoder_versions, require_pyav, window_rule
 
 Row = Mapping[str, Any]
@@ -95,10 +95,17 @@ class Clips:
         """This machine's PyAV and FFmpeg versions, or none for a user's decoder, whose name stands for it."""
         return decoder_versions() if self._decoder is None else {}
 
-    def read(self, row: Row) -> Window:
-        """The row's window. Frames are [n, H, W, 3]: uint8, or from a user's decoder perhaps float32."""
+    def read(self, row: Row, prepare: Prepare | None = None) -> Window:
+        """The row's window. Frames are [n, H, W, 3]: uint8, or from a user's decoder perhaps float32.
+
+        Args:
+            row: With `media`, and `start` or `clip` if there is one.
+            prepare: Is given a few frames at a time, and its results take their place. The window is then
+                never held at full size.
+        """
         if self._decoder is not None:
-            return self._checked(self._decoder(as_file(row["media"]), self.frames), row["media"])
+            window = self._checked(self._decoder(as_file(row["media"]), self.frames), row["media"])
+            return replace(window, frames=prepare(window.frames)) if prepare else window
         rule = self._rule_of(row)
         require_pyav()
         from prefeat.processing.video.decode import read_window
@@ -109,7 +116,9 @@ class Clips:
             survey = None
             if self._clips or rule.start != self._rule.start:  # Other rows may name this video.
                 survey = stack.enter_context(KEPT.survey((fingerprint(as_file(row["media"])), self._stream)))
-            return read_window(video, rule, rotate=self._rotate, strict=self._strict, survey=survey)
+            return read_window(
+                video, rule, rotate=self._rotate, strict=self._strict, survey=survey, prepare=prepare
+            )
 
     def size(self, row: Row) -> tuple[int, int]:
         """The height and width of the frames that `read` gives, by the video's first."""

@@ -2,7 +2,8 @@
 
 from array import array
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from functools import partial
 from itertools import dropwhile, islice
 from typing import TypeAlias
 
@@ -13,10 +14,11 @@ from av.video.codeccontext import VideoCodecContext
 from av.video.frame import PictureType
 
 from prefeat.common.errors import InputError
+from prefeat.processing.video.crop import Crop
 from prefeat.processing.video.file import COPY_AGAIN, Packet, Reading, Video, truncated
 from prefeat.processing.video.frames import Canvas
 from prefeat.processing.video.index import MAX_REORDER, Index, Run, scan, timeline
-from prefeat.processing.video.rule import Timeline, Window
+from prefeat.processing.video.rule import Prepare, Timeline, Window
 from prefeat.processing.video.survey import Survey
 
 Choose: TypeAlias = Callable[[Timeline], list[int]]
@@ -25,6 +27,8 @@ Choose: TypeAlias = Callable[[Timeline], list[int]]
 _MARGIN_PACKETS = 3
 # Reading this many packets takes about as long as a seek.
 _SEEK_PACKETS = 256
+# Formats that give the same packets, with the same side data, when they are read again.
+_REWINDING = ("mov", "matroska")
 # Formats in which a cut may show only as damage to the last frames.
 _UNFRAMED = ("h264", "hevc", "m4v", "mpegvideo", "nut", "mpegts")
 
@@ -34,26 +38,38 @@ class _Doubt(Exception):
 
 
 def read_window(
-    video: Video, choose: Choose, *, rotate: bool, strict: bool, survey: Survey | None = None
+    video: Video,
+    choose: Choose,
+    *,
+    rotate: bool,
+    strict: bool,
+    survey: Survey | None = None,
+    prepare: Prepare | None = None,
 ) -> Window:
     """The window that `choose` picks. `survey` carries what was found for other windows of this stream."""
-    survey = survey or Survey()
-    with survey.lock:
-        if survey.timeline is None:
-            survey.timeline, survey.index = _scan(video)
-        frames, index, is_clean = survey.timeline, survey.index, survey.damaged == []
-    guess: list[int] = []
-    with suppress(InputError):  # Only a full decode may call a clip too short.
-        guess = choose(frames)
-    if guess and index is not None and (is_clean or not strict):
-        for seek in (True, False) if index.frames[guess[-1]] > _SEEK_PACKETS else (False,):
-            with suppress(_Doubt, av.FFmpegError), video.read() as reading:
-                canvas = Canvas(guess, reading.crop, rotate=rotate)
-                for position, frame in _decode_part(reading, index, guess, seek=seek):
-                    canvas.offer(position, frame)
-                if canvas.full:
-                    return Window(canvas.finish(), guess, frames.count, frames.seconds(guess))
-    return _read_in_full(video, choose, guess, frames, survey, rotate=rotate, strict=strict)
+    survey, new_canvas = survey or Survey(), partial(Canvas, rotate=rotate, prepare=prepare)
+    with video.read() as reading:
+        with survey.lock:
+            if survey.timeline is None:
+                survey.timeline, survey.index = _scan(reading)
+            frames, index, is_clean = survey.timeline, survey.index, survey.damaged == []
+        guess: list[int] = []
+        with suppress(InputError):  # Only a full decode may call a clip too short.
+            guess = choose(frames)
+        if guess and index is not None and (is_clean or not strict):
+            for seek in (True, False):
+                # Opening decodes a frame, so the first attempt goes on with this reading if it can.
+                again = seek and (not reading.has_begun or reading.format in _REWINDING)
+                with (
+                    suppress(_Doubt, av.FFmpegError),
+                    nullcontext(reading) if again else video.read() as part,
+                ):
+                    canvas = new_canvas(guess, part.crop)
+                    for position, frame in _decode_part(part, index, guess, seek=seek):
+                        canvas.offer(position, frame)
+                    if canvas.full:
+                        return Window(canvas.finish(), guess, frames.count, frames.seconds(guess))
+    return _read_in_full(video, choose, guess, frames, survey, new_canvas, strict=strict)
 
 
 def frame_size(video: Video, *, rotate: bool) -> tuple[int, int]:
@@ -79,14 +95,12 @@ def _first_frame(reading: Reading) -> av.VideoFrame:
     raise InputError(f"expected a video, found no frame. {COPY_AGAIN}")
 
 
-def _scan(video: Video) -> tuple[Timeline, Index | None]:
-    with video.read() as reading:
-        frames, index = scan(reading)
-        unframed = reading.format in _UNFRAMED
-    if index is not None and unframed:
+def _scan(reading: Reading) -> tuple[Timeline, Index | None]:
+    frames, index = scan(reading)
+    if index is not None and reading.format in _UNFRAMED:
         try:
-            with video.read() as reading:
-                for _ in _decode_part(reading, index, [int(index.frames.argmax())], seek=True):
+            with reading.video.read() as tail:
+                for _ in _decode_part(tail, index, [int(index.frames.argmax())], seek=True):
                     pass
         except (_Doubt, av.FFmpegError):
             return frames, None
@@ -99,8 +113,8 @@ def _read_in_full(
     guess: list[int],
     guessed: Timeline,
     survey: Survey,
+    new_canvas: Callable[[list[int], Crop], Canvas],
     *,
-    rotate: bool,
     strict: bool,
 ) -> Window:
     canvas = None
@@ -108,7 +122,7 @@ def _read_in_full(
         if survey.timeline is None or survey.damaged is None:
             # The packets nearly always give the right count, and then one pass is enough.
             with video.read() as reading:
-                canvas = Canvas(guess, reading.crop, rotate=rotate)
+                canvas = new_canvas(guess, reading.crop)
                 survey.timeline, survey.damaged = _decode_all(reading, canvas)
             if not survey.timeline.agrees(guessed):
                 survey.index = None
@@ -117,7 +131,7 @@ def _read_in_full(
     _check_damage(damaged, range(frames.count) if strict else indices)
     if canvas is None or indices != guess:
         with video.read() as reading:
-            canvas = Canvas(indices, reading.crop, rotate=rotate)
+            canvas = new_canvas(indices, reading.crop)
             decoded = _decode(reading.stream.codec_context, reading.packets())
             for position, frame in enumerate(islice(decoded, indices[-1] + 1)):
                 canvas.offer(position, frame)
@@ -128,7 +142,8 @@ def _decode_part(
     reading: Reading, index: Index, indices: list[int], *, seek: bool
 ) -> Iterator[tuple[int, av.VideoFrame]]:
     """These frames and some others, each with its position."""
-    decoder, packets, position = reading.stream.codec_context, reading.packets(), 0
+    decoder, position = reading.stream.codec_context, 0
+    packets = _packets_from(reading, index, 0) if reading.has_begun else reading.packets()
     shown = index.times[index.frames]
     reordered = index.reordered
     margin = _MARGIN_PACKETS if reordered or decoder.has_b_frames else 0
@@ -140,8 +155,13 @@ def _decode_part(
             packets, position = _packets_from(reading, index, run.first), run.first
         part = _as_indexed(islice(packets, run.first - position, run.last + 1 - position), index, run.first)
         position = run.last + 1
-        for frame in _checked(_decode(decoder, part, needed), index, run, needed):
-            yield int(shown.searchsorted(frame.pts or 0)), frame
+        if run.last == 0 and not index.opening_matters and index.frames[indices[0]]:
+            decoder.skip_frame = "ALL"  # Its settings are read, and its picture is not.
+            list(_decode(decoder, part, None))
+            decoder.skip_frame = "DEFAULT"
+        else:
+            for frame in _checked(_decode(decoder, part, needed), index, run, needed):
+                yield int(shown.searchsorted(frame.pts or 0)), frame
         decoder.flush_buffers()
 
 

@@ -31,13 +31,14 @@ _ANY_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__.sta
 COPY_AGAIN = "Copy or download it again, or leave it out."
 
 
-@dataclass(frozen=True)
+@dataclass
 class Reading:
-    """One pass over a stream, from its start, with a fresh decoder."""
+    """A stream, opened at its start with a fresh decoder."""
 
     container: InputContainer
     stream: VideoStream
     video: "Video"
+    has_begun: bool = False
 
     @property
     def format(self) -> str:
@@ -54,6 +55,7 @@ class Reading:
 
     def packets(self) -> Iterator[Packet]:
         """Packets in decoding order, without the empty ones that would end the decoder."""
+        self.has_begun = True
         try:
             yield from (packet for packet in self.container.demux(self.stream) if packet.size)
         except IndexError:

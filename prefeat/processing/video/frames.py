@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from prefeat.common.errors import InputError
 from prefeat.processing.video.crop import Crop
+from prefeat.processing.video.rule import Prepare
 
 # By their numbers in ITU-T H.273.
 _UNTAGGED, _RESERVED = 2, 3
@@ -43,14 +44,17 @@ class Turn(NamedTuple):
 class Canvas:
     """The frames of a window, converted as they arrive so that no decoded frame is held."""
 
-    def __init__(self, indices: list[int], crop: Crop, *, rotate: bool) -> None:
-        self.indices, self._crop = indices, crop
+    def __init__(
+        self, indices: list[int], crop: Crop, *, rotate: bool, prepare: Prepare | None = None
+    ) -> None:
+        self.indices, self._crop, self._prepare = indices, crop, prepare
         # A frame fills several slots where `fps` is above the video's own rate.
         self._slots = {
             index: slice(bisect_left(indices, index), bisect_right(indices, index)) for index in indices
         }
         self._turn = None if rotate else Turn()
-        self._frames: NDArray[np.uint8] | None = None
+        self._frames: NDArray[Any] | None = None
+        self._size: tuple[int, ...] | None = None
         self._fault: str | None = None
         # PyAV's shared converter keeps threads, on which a forked child would wait for ever.
         self._converter = VideoReformatter()
@@ -66,8 +70,8 @@ class Canvas:
         if index in self._slots:
             self._put(index, self._turn.apply(self._rgb(frame)[self._crop.within(frame.height, frame.width)]))
 
-    def finish(self) -> NDArray[np.uint8]:
-        """uint8 `[n, H, W, 3]`. Faults surface only here, because a window may have been a wrong guess."""
+    def finish(self) -> NDArray[Any]:
+        """The frames in one array. Faults surface only here, because a window may have been a wrong guess."""
         if self._fault or self._frames is None or not self.full:
             raise InputError(self._fault or "changed while it was read. Try again once it is complete.")
         return self._frames
@@ -87,20 +91,23 @@ class Canvas:
             ) from None
 
     def _put(self, index: int, picture: NDArray[np.uint8]) -> None:
-        if self._frames is None:
-            self._frames = np.empty((len(self.indices), *picture.shape), np.uint8)
-        target = self._frames[self._slots.pop(index)]
-        if picture.shape != target.shape[1:]:
+        slots, size = self._slots.pop(index), self._size or picture.shape
+        self._size = size
+        if picture.shape != size:
             self._fault = self._fault or (
-                f"changes size inside the window: expected {target.shape[2]}x{target.shape[1]}, found "
+                f"changes size inside the window: expected {size[1]}x{size[0]}, found "
                 f"{picture.shape[1]}x{picture.shape[0]} at frame {index}. Convert it, or leave it out."
             )
-        elif picture.strides[1] == 3:
-            target[...] = picture
-        else:
+            return
+        if picture.strides[1] != 3:
             # NumPy is several times faster along a plane than over runs of three bytes.
-            for channel in range(3):
-                target[..., channel] = picture[..., channel]
+            picture = np.stack(
+                [picture[..., channel] for channel in range(3)], -1, out=np.empty(size, np.uint8)
+            )
+        kept = picture if self._prepare is None else self._prepare(picture[None])[0]
+        if self._frames is None:
+            self._frames = np.empty((len(self.indices), *kept.shape), kept.dtype)
+        self._frames[slots] = kept
 
 
 def _display_turn(frame: av.VideoFrame) -> Turn:

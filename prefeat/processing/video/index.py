@@ -2,7 +2,7 @@
 
 import math
 from array import array
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 
 import numpy as np
@@ -39,6 +39,8 @@ class Index:
     """The packet of each frame."""
     entries: NDArray[np.intp]
     """The packets at which decoding can start."""
+    opening_matters: bool = True
+    """Whether the first picture must be decoded before any other."""
 
     @property
     def reordered(self) -> bool:
@@ -67,14 +69,15 @@ def scan(reading: Reading) -> tuple[Timeline, Index | None]:
     """Read every packet, decoding none. Give the likely frames, and an index unless there is a doubt."""
     inspect = _inspector(reading)
     times, sizes, hidden, entries = array("q"), array("i"), array("q"), array("q")
-    count, corrupt, changed = 0, False, False
+    count, corrupt, changed, opening_matters = 0, False, False, True
     last_time, last_duration = -math.inf, None
     for number, packet in enumerate(reading.packets()):
         count += not packet.is_discard
         corrupt = packet.is_corrupt
         if inspect is None:
             continue
-        plain, clean, parameters = inspect(memoryview(packet))
+        plain, clean, parameters, remarks = inspect(memoryview(packet))
+        opening_matters = opening_matters if number else remarks
         time = packet.pts
         if corrupt or not plain or time is None or (number and packet.has_sidedata("new_extradata")):
             inspect = None
@@ -94,7 +97,8 @@ def scan(reading: Reading) -> tuple[Timeline, Index | None]:
     index = _index(*map(np.asarray, (times, sizes, hidden, entries))) if inspect and count else None
     if index is None:
         return Timeline(count), None
-    return timeline(index.times[index.frames], last_duration, reading.stream), index
+    frames = timeline(index.times[index.frames], last_duration, reading.stream)
+    return frames, replace(index, opening_matters=opening_matters)
 
 
 def timeline(times: NDArray[np.int64], last_duration: int | None, stream: VideoStream) -> Timeline:

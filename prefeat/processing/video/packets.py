@@ -13,11 +13,16 @@ class Traits(NamedTuple):
     """If it is flagged as a key, no frame shown from it on depends on an earlier packet's pixels."""
     parameters: bool = False
     """It carries settings that later packets may rely on."""
+    remarks: bool = True
+    """It may tell the decoder something that lasts once its picture is decoded, such as a rotation."""
 
 
 Inspect: TypeAlias = Callable[[memoryview], Traits]
 
 _START_CODE = re.compile(b"\0\0\1")
+# A unit of remarks that holds this and nothing else.
+_X264_BANNER = re.compile(rb"\x06\x05\xff*.{17}x264 - core (?P<build>\d{1,4}) [^\0]*\0\x80", re.DOTALL)
+_LAST_QUIRKY_X264 = 151  # FFmpeg's decoder adapts to the faults of earlier builds.
 
 
 def inspector(codec: str, extradata: bytes) -> Inspect | None:
@@ -36,8 +41,11 @@ def _length_bytes(extradata: bytes, *, at: int) -> int:
 
 def _units(data: memoryview, length_bytes: int) -> Iterator[bytes]:
     """The first four bytes of each unit in a packet."""
-    for at in _unit_starts(data, length_bytes):
-        yield bytes(data[at : at + 4]).ljust(4, b"\0")
+    return (_head(data, at) for at in _unit_starts(data, length_bytes))
+
+
+def _head(data: memoryview, at: int) -> bytes:
+    return bytes(data[at : at + 4]).ljust(4, b"\0")
 
 
 def _unit_starts(data: memoryview, length_bytes: int) -> Iterator[int]:
@@ -51,14 +59,18 @@ def _unit_starts(data: memoryview, length_bytes: int) -> Iterator[int]:
 
 
 def _h264(length_bytes: int, data: memoryview) -> Traits:
-    pictures, clean, parameters = 0, False, False
-    for unit in _units(data, length_bytes):
+    pictures, clean, parameters, remarks = 0, False, False, False
+    for at in _unit_starts(data, length_bytes):
+        unit = _head(data, at)
         kind = unit[0] & 31
         pictures += kind in (1, 5) and unit[1] >= 0x80  # A slice that starts at macroblock 0.
         # An IDR, or a recovery point that is exact at once. Intra refresh flags keys that are neither.
         clean |= kind == 5 or (kind == 6 and unit[1] == 6 and unit[3] >= 0xC0)
         parameters |= kind in (7, 8)
-    return Traits(pictures == 1, clean, parameters)
+        if kind == 6:
+            x264 = _X264_BANNER.match(data, at)
+            remarks |= not x264 or int(x264["build"]) <= _LAST_QUIRKY_X264
+    return Traits(pictures == 1, clean, parameters, remarks)
 
 
 def _hevc(length_bytes: int, data: memoryview) -> Traits:

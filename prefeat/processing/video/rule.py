@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from fractions import Fraction
 from numbers import Real
@@ -13,6 +14,9 @@ from numpy.typing import NDArray
 
 from prefeat.common.arguments import check_count
 from prefeat.common.errors import InputError, UsageError
+
+Prepare = Callable[[NDArray[Any]], NDArray[Any]]
+"""Turns frames [n, H, W, 3] into [n, ...], each by itself."""
 
 _CENTRE = Fraction(1, 2)
 
@@ -25,7 +29,7 @@ class Window:
         Window(np.zeros((2, 48, 64, 3), np.uint8), indices=[49, 50], count=100)
     """
 
-    frames: NDArray[np.uint8] = field(repr=False)
+    frames: NDArray[Any] = field(repr=False)
     """RGB, uint8 `[n, H, W, 3]`, contiguous and owned by the caller."""
     indices: list[int]
     """Each frame's zero-based position among those that a full decode yields."""

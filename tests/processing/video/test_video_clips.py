@@ -13,6 +13,7 @@ from clips import (
     UNEVEN_MS,
     all_frames,
     pictures,
+    remux,
     write_clip,
     write_cropped,
     write_tagged,
@@ -132,7 +133,7 @@ def test_a_late_window_is_reached_by_a_seek(tmp_path, monkeypatch, name):
         np.testing.assert_array_equal(
             decode_window(path, 3, start=first / 25).frames, frames[first : first + 3]
         )
-    assert len(seeks) >= 4
+    assert len([first for _, _, first in seeks if 0 < first < 880]) == 3
 
     def land_late(reading, index, first):
         reading.container.seek(index.times.item(first + 40), stream=reading.stream)
@@ -205,6 +206,12 @@ def test_a_crop_is_applied_whole(tmp_path, kind, strict):
     np.testing.assert_array_equal(decode_window(path, 2, strict=strict).frames, expected)
     assert Clips(2).size({"media": path}) == (80, 128)
     assert Clips(2).is_cropped({"media": path})
+
+
+def test_a_turn_that_the_first_packet_states_holds_for_a_late_window(tmp_path):
+    source = write_clip(tmp_path / "a.mp4", 30, **LOSSLESS)
+    path = remux(source, tmp_path / "b.mp4", "h264_metadata=display_orientation=insert:rotate=90")
+    assert decode_window(path, 2, start=1).frames.shape == (2, 64, 48, 3)
 
 
 def test_a_crop_comes_before_the_turn(tmp_path):

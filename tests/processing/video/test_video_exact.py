@@ -1,6 +1,7 @@
 """Windows against a plain full decode, on every route through the decoder."""
 
 import csv
+import re
 import zlib
 
 import av
@@ -12,6 +13,7 @@ from clips import UNEVEN_MS, write_clip
 from prefeat.common.errors import InputError
 from prefeat.processing.video import decode as video_decode
 from prefeat.processing.video.file import open_video
+from prefeat.processing.video.frames import Canvas
 from prefeat.processing.video.window import decode_window, window_indices
 
 
@@ -267,3 +269,14 @@ def test_any_choice_of_frames(tmp_path, name):
     for index in range(len(expected)):
         check_at(path, expected, [index])
         check_at(path, expected, sorted(rng.choice(len(expected), 4, replace=False).tolist()))
+
+
+@pytest.mark.parametrize(("build", "is_decoded"), [(b"148", True), (b"164", False)])
+def test_the_first_picture_is_decoded_if_it_names_an_old_encoder(tmp_path, monkeypatch, build, is_decoded):
+    """FFmpeg adapts to the faults of an old x264, once it has decoded the picture that names the build."""
+    path = write_clip(tmp_path / "a.mp4", 50, **x264("bframes=2"))
+    path.write_bytes(re.sub(rb"(?<=x264 - core )\d{3}", build, path.read_bytes()))
+    offered, real = [], Canvas.offer
+    monkeypatch.setattr(Canvas, "offer", lambda self, at, frame: offered.append(at) or real(self, at, frame))
+    check_at(path, full_decode(path), [40, 41])
+    assert (0 in offered) == is_decoded
