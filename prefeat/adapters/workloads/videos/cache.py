@@ -31,6 +31,7 @@ from prefeat.common.errors import (
 )
 from prefeat.common.fingerprints import FINGERPRINT_BYTES
 from prefeat.common.threads import default_threads, share_work
+from prefeat.processing.build.devices import chosen_device, plain_precision
 from prefeat.processing.build.items import input_fingerprint
 from prefeat.processing.build.plan import BuildPlan
 from prefeat.processing.inputs.rows import Rows
@@ -274,14 +275,14 @@ class VideoCache(Dataset):
         self._store([(clip, features)])
 
     def _compute(self, misses: Mapping[_Clip, Miss], device: torch.device) -> Iterable[_Outcome]:
-        teacher = self._teacher
+        teacher, place = self._teacher, chosen_device(str(device))
         left = [clip for clip in misses if not self._state(clip.row).is_current(clip.fingerprint)]
         for start in range(0, len(left), teacher.batch_size):
             clips = left[start : start + teacher.batch_size]
-            # The trainer's autocast must not reach the features, nor loading the model its random numbers.
-            with torch.autocast(device.type, enabled=False), torch.random.fork_rng(devices=[]):
+            # The trainer's precision must not reach the features, nor loading the model its random numbers.
+            with plain_precision(place), torch.random.fork_rng(devices=[]):
                 if not self._loaded:
-                    teacher.load(str(device))
+                    teacher.load(place)
                     self._loaded = True
                 features = teacher.features([misses[clip].pixels for clip in clips])
             yield from zip(clips, features, strict=True)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import logging
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,7 @@ from prefeat.processing.build.items import row_fingerprint
 from prefeat.processing.inputs.columns import USUAL_NAMES
 from prefeat.processing.inputs.raw import loose
 from prefeat.processing.inputs.rows import Inputs, Rows, load_rows
+from prefeat.processing.inputs.vectors import values_at
 from prefeat.processing.models.video import CROPPED, VideoTeacher
 from prefeat.store import Store, labels_of
 from prefeat.store.schema import Label
@@ -20,13 +23,16 @@ from prefeat.store.schema import Label
 class Manifest:
     """`ids` are the rows' labels as the store spells them."""
 
-    def __init__(self, rows: Rows, ids: list[Label], *, has_videos: bool) -> None:
-        table = rows.table()
+    def __init__(self, rows: Rows, ids: Sequence[Label], *, has_videos: bool) -> None:
+        table = rows.key_arrays | rows.kept
         rivals = [name for name in table if loose(name) in map(loose, USUAL_NAMES["text"])]
         if rivals and "text" not in rows.roles:
             raise InputError(f"any of {rivals} could be the captions. Choose with Inputs(text_column=...)")
+        for note in rows.notes:
+            logging.getLogger("prefeat").warning(note)
         self.ids, self._rows = ids, rows if has_videos else None
-        self._names, self._captions = (table.get(rows.roles.get(role, "")) for role in ("media", "text"))
+        roles = {"video_name": "media", "caption": "text"}
+        self._columns = {name: table.get(rows.roles.get(role, "")) for name, role in roles.items()}
 
     def fingerprint(self, index: int, stored: bytes) -> bytes:
         """`stored`, unless no teacher would give it for the video as it is now."""
@@ -39,12 +45,8 @@ class Manifest:
         return stored if stored in found else found[0]
 
     def describe(self, index: int) -> dict[str, Any]:
-        return {
-            "index": index,
-            "sample_id": self.ids[index],
-            "video_name": self._names[index] if self._names else None,
-            "caption": self._captions[index] if self._captions else None,
-        }
+        values = {name: None if x is None else values_at(x, [index])[0] for name, x in self._columns.items()}
+        return {"index": index, "sample_id": self.ids[index]} | values
 
 
 def served_manifest(store: Store, stage: str, inputs: Any) -> Manifest:
@@ -54,7 +56,13 @@ def served_manifest(store: Store, stage: str, inputs: Any) -> Manifest:
     has_videos = is_folder or root is not None
     if inputs is not None:
         suffixes = VideoTeacher.suffixes
-        rows = load_rows(inputs, columns=VideoTeacher.columns, suffixes=suffixes, check_files=has_videos)
+        rows = load_rows(
+            inputs,
+            columns=VideoTeacher.columns,
+            optional=("start",),
+            suffixes=suffixes,
+            check_files=has_videos,
+        )
     elif kept := store.table(stage):
         rows = load_rows(dict(kept))
     else:
