@@ -10,6 +10,7 @@ import random
 import tarfile
 import tracemalloc
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -239,6 +240,13 @@ class Sizes(pf.Teacher):
     def extract(self, batch, records):
         for row, record in zip(batch, records, strict=True):
             record.put("size", len(row["media"].read_bytes()))
+
+
+def test_the_stores_table_has_whole_arrays_and_no_media(tmp_path):
+    arrays = [np.arange(4000, dtype=np.float32).reshape(2, -1) / 7, np.ones((1, 1500), np.float32)]
+    pf.build(tmp_path / "store", Sizes(), {"id": ["a", "b"], "image": CONTENTS[:2], "x": arrays}, workers=0)
+    table = pf.open(tmp_path / "store").table()
+    assert table.row(case="a") == {"case": "a", "image": "#0", "x": arrays[0].tolist()}
 
 
 def test_a_build_reads_packed_media_and_notices_other_bytes(tmp_path):
