@@ -60,7 +60,7 @@ def sync_folder(folder: str) -> None:
 
 
 @contextmanager
-def whole_file(path: str, partial: str, *, overwrite: bool = True) -> Iterator[int]:
+def whole_file(path: str, partial: str, *, overwrite: bool = True, durable: bool = True) -> Iterator[int]:
     """The descriptor of a new file at `partial`. If the block ends well, the file is durable at `path`.
 
     Without `overwrite`, a file that is at `path` by then raises FileExistsError.
@@ -68,13 +68,15 @@ def whole_file(path: str, partial: str, *, overwrite: bool = True) -> Iterator[i
     try:
         with opened(partial, os.O_RDWR | os.O_CREAT | os.O_EXCL) as descriptor:
             yield descriptor
-            sync(descriptor)
+            if durable:
+                sync(descriptor)
             release_pages(descriptor, 0, 0)  # all, so that a check reads the disk, not its cache
         (os.rename if overwrite else _link_or_rename)(partial, path)
     finally:
         with suppress(FileNotFoundError):
             os.unlink(partial)
-    sync_folder(os.path.dirname(path) or ".")
+    if durable:
+        sync_folder(os.path.dirname(path) or ".")
 
 
 def _link_or_rename(source: str, target: str) -> None:

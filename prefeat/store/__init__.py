@@ -12,6 +12,7 @@ from prefeat.store.access import (
     labels_of,
     mark_dropped,
     refuse_inside,
+    scratch_store,
     stage_writer,
 )
 from prefeat.store.commits.consistency import consistently
@@ -38,12 +39,13 @@ from prefeat.store.summary import as_text
 from prefeat.store.tables.history import wanted
 from prefeat.store.tables.joins import Join, find_joins
 from prefeat.store.tables.table import Table
+from prefeat.store.write.batches import put_batch
 from prefeat.store.write.copying import copy_record
 from prefeat.store.write.many import put_records
 from prefeat.store.write.pending import find_stale, in_part, shard_order, stale_error
-from prefeat.store.write.record import Record, put_batch
+from prefeat.store.write.record import Record
 from prefeat.store.write.rounding import Rounding, try_roundings
-from prefeat.store.write.writer import Writer, begin_record
+from prefeat.store.write.writer import Writer, at_once, begin_record
 
 __all__ = [  # noqa: RUF022 - in groups
     # What users hold
@@ -68,9 +70,11 @@ __all__ = [  # noqa: RUF022 - in groups
     "keep_table",
     "local_folder",
     "refuse_inside",
+    "scratch_store",
     # A stage's records, by position
     "StageLayout",
     "StoredStage",
+    "at_once",
     "begin_record",
     "copy_record",
     "Join",

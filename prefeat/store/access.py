@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -91,3 +93,13 @@ def keep_table(
 def mark_dropped(store: Store, stage: str, records: Array, *, dropped: bool = True) -> None:
     """Drop the records at [record, per dimension] positions, or make dropped ones wanted again."""
     set_dropped(store._catalog, store._catalog.stage(stage), records, dropped=dropped)
+
+
+@contextmanager
+def scratch_store(dimensions: Mapping[str, Iterable[Label]]) -> Iterator[Store]:
+    """A store in a temporary folder, which is never synced."""
+    with tempfile.TemporaryDirectory(prefix="prefeat-") as folder:
+        catalog = Catalog(connect(folder))
+        catalog.disk.durable = False
+        catalog.declare(dimensions)
+        yield Store(catalog)

@@ -88,7 +88,7 @@ class StagedFile(File):
 
     def __init__(self, disk: Disk, path: str) -> None:
         disk.create(path, synced=False)
-        self._path = disk.path(path)
+        self._path, self._durable = disk.path(path), disk.durable
         self._lock = threading.Lock()
         self._buffer = bytearray()
         self._written = 0
@@ -118,7 +118,8 @@ class StagedFile(File):
         write_all(file.descriptor, [bytes(self._buffer), *parts], self._written)
         if last:
             os.ftruncate(file.descriptor, end)  # a write that failed part-way may have left more
-            sync(file.descriptor)
+            if self._durable:
+                sync(file.descriptor)
         else:
             release_pages(file.descriptor, self._written, end - self._written)
         self._written, self._buffer = end, bytearray()

@@ -25,6 +25,8 @@ class Disk(LocalStorage):
 
     def __init__(self, root: str | os.PathLike[str]) -> None:
         super().__init__(root)
+        self.durable = True
+        """False for a store that is thrown away, where nothing is worth a sync."""
         self._ready: set[str] = set()
         self._probed = False
 
@@ -32,7 +34,8 @@ class Disk(LocalStorage):
         return f"{self.location}/{path}"
 
     def sync(self, folder: str) -> None:
-        sync_folder(self.path(folder))
+        if self.durable:
+            sync_folder(self.path(folder))
 
     def _share(self, target: str | int, mask: int) -> None:
         """What is made in a store that its group may write is the group's too, whatever the umask."""
@@ -83,7 +86,7 @@ class Disk(LocalStorage):
         with opened(self.path(path), os.O_WRONLY | os.O_CREAT | os.O_EXCL) as descriptor:
             self._share(descriptor, 0o666)
             write_all(descriptor, [content], 0)
-            if synced:
+            if synced and self.durable:
                 sync(descriptor)
 
     def move(self, source: str, target: str) -> None:
@@ -96,7 +99,7 @@ class Disk(LocalStorage):
 
     def replace(self, path: str, temporary: str, chunks: Iterable[bytes | memoryview]) -> None:
         """Write a file that appears whole and durable, or not at all."""
-        with whole_file(self.path(path), self.path(temporary)) as descriptor:
+        with whole_file(self.path(path), self.path(temporary), durable=self.durable) as descriptor:
             self._share(descriptor, 0o666)
             write_all(descriptor, chunks, 0)
 

@@ -43,6 +43,12 @@ class Draft:
         """Whether tiles that no record owns may be in the spool, or still on their way into it."""
 
 
+class _Looks(threading.local):
+    def __init__(self) -> None:
+        self.shared = False
+        self.seen: dict[Shard, Ledger] = {}
+
+
 class Drafts:
     """One writer's drafts, and the threads that encode and commit them."""
 
@@ -59,7 +65,7 @@ class Drafts:
         self._drafts: dict[Shard, Draft] = {}
         self._lock = threading.RLock()
         self._committed_at, self._closed = time.monotonic(), False
-        self._commit_count = 0
+        self._commit_count, self._looks = 0, _Looks()
 
     @contextmanager
     def writing(self) -> Iterator[None]:
@@ -69,6 +75,15 @@ class Drafts:
             except (FileNotFoundError, NotADirectoryError) as error:
                 self.stored.check_present()
                 raise staging_gone(error) from error
+
+    @contextmanager
+    def at_once(self) -> Iterator[None]:
+        """The records that this thread begins in the block share one look at each shard's commits."""
+        self._looks.shared = True
+        try:
+            yield
+        finally:
+            self._looks.shared, self._looks.seen = False, {}
 
     def begin(
         self, positions: Sequence[int], binding: Binding, *, replace: bool, force: bool
@@ -82,7 +97,10 @@ class Drafts:
             draft = self._drafts.get(shard) or self._open_draft(shard)
             draft.open_records += 1
         # An older ledger would make a record that was dropped before this one began look like a lost race.
-        seen = self.stored.latest(shard, draft.base.commit.generation)
+        if (seen := self._looks.seen.get(shard)) is None:
+            seen = self.stored.latest(shard, draft.base.commit.generation)
+            if self._looks.shared:
+                self._looks.seen[shard] = seen
         replace = force or (replace and seen.fingerprint(slot) != binding.fingerprint)
         return draft, Change(slot, seen, Status.DONE, replace, binding)
 

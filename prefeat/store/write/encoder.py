@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
@@ -68,10 +68,8 @@ class Encoder:
         tiles: CellTiles = []
         for piece in pieces(array.shape, None, layout.tile, layout.grid, array.shape[1:]):
             part, spare = array[piece.target] if array.ndim else array, None
-            if layout.field.keep_bits is not None:
-                part = round_mantissa(part, layout.dtype, layout.field.keep_bits)
-            elif part.dtype != layout.dtype:
-                part = cast(part, layout.dtype, rounding=layout.field.round)
+            if layout.field.keep_bits is not None or part.dtype != layout.dtype:
+                part = _converted(layout, part)
             elif part.nbytes >= _THREADED_TILE_BYTES:
                 part, spare = self._copy(part)
             if layout.field.finite and not checked:
@@ -112,6 +110,28 @@ class Encoder:
     def close(self) -> None:
         self._queue.close()
         self._spare.clear()
+
+
+def _converted(layout: FieldLayout, values: Array) -> Array:
+    """The values as the field stores them."""
+    if layout.field.keep_bits is not None:
+        return round_mantissa(values, layout.dtype, layout.field.keep_bits)
+    return values if values.dtype == layout.dtype else cast(values, layout.dtype, rounding=layout.field.round)
+
+
+def is_small(layout: FieldLayout) -> bool:
+    """Whether each cell is one whole tile, so small that cells are best encoded together."""
+    return layout.tile == layout.sizes and not layout.ragged and layout.tile_bytes < _THREADED_TILE_BYTES
+
+
+def encode_small(layout: FieldLayout, cells: Array) -> Sequence[bytes | memoryview]:
+    """The tile of each cell of [cell, *axes]. A single bad value refuses them all."""
+    tiles = np.ascontiguousarray(_converted(layout, cells)).reshape(len(cells), -1)
+    if layout.field.finite:
+        check_finite(tiles)
+    if not layout.compress:
+        return [as_bytes(tile).data for tile in tiles]
+    return codec.encode_many(tiles, tiles.shape[1], rounded=layout.field.keep_bits is not None)
 
 
 def _encode(layout: FieldLayout, piece: Piece, part: Array) -> bytes | memoryview:

@@ -87,7 +87,7 @@ class Record:
         layout, positions, cell = self._find(field, labels)
         file = self._draft.spool.files[field]
         try:
-            array = _sent(value, layout)
+            array = sent(value, layout)
             array = array if isinstance(array, Coming) else _as_array(array, layout)
             lengths = self._check_shape(layout, positions, array.shape)
             if isinstance(array, Coming):
@@ -103,13 +103,20 @@ class Record:
         self._count(layout, cell, array.shape, lengths)
 
     def _put_tiles(
-        self, field: str, labels: Mapping[str, Any], shape: Shape, tiles: Iterable[tuple[int, memoryview]]
+        self,
+        field: str,
+        labels: Mapping[str, Any],
+        shape: Shape,
+        tiles: Iterable[tuple[int, bytes | memoryview]],
     ) -> None:
         """`put`, for a cell that is encoded already."""
         layout, positions, cell = self._find(field, labels)
         lengths, file = self._check_shape(layout, positions, shape), self._draft.spool.files[field]
-        with self._drafts.writing():
+        try:
             self._keep(layout, cell, [(number, file.append(content)) for number, content in tiles])
+        except OSError:
+            with self._drafts.writing():
+                raise
         self._count(layout, cell, shape, lengths)
 
     def _count(self, layout: FieldLayout, cell: int, shape: Shape, lengths: _Lengths) -> None:
@@ -140,6 +147,8 @@ class Record:
         return layout, positions, cell
 
     def _inner_positions(self, layout: FieldLayout, labels: Mapping[str, Any]) -> list[int]:
+        if not labels and not layout.inner:
+            return []
         catalog = self._catalog
         try:
             if labels.keys() != set(layout.inner):
@@ -228,52 +237,10 @@ class Record:
             self.abandon()
 
 
-def _sent(value: Any, layout: FieldLayout) -> Any:
+def sent(value: Any, layout: FieldLayout) -> Any:
     """A tensor on a GPU starts for the host. Text, JSON and bytes are made here from whatever is given."""
     is_tensor = layout.field.dtype not in ENCODED and device.is_on_gpu(value)
     return device.send_to_host(value, layout.field) if is_tensor else value
-
-
-def put_batch(
-    records: Sequence[Record], field: str, values: Any, /, lengths: Sequence[int] | None = None, **labels: Any
-) -> None:
-    """Put `values[i]` into `records[i]`. On a GPU, the batch is rounded, checked and copied as one.
-
-    `values` has an axis for each of the field's other dimensions that `labels` leaves out, then the tensor
-    axes. `lengths` cuts the field's first ragged axis, where the batch is padded.
-    """
-    if not records:
-        return
-    layout, catalog = records[0]._layout.fields.get(field), records[0]._catalog
-    if layout is None:
-        raise LabelError(f"stage {records[0].stage.name!r} has no field {field!r}")
-    spanned = [catalog.dimensions[dim] for dim in layout.inner if dim not in labels]
-    leading = (len(records), *map(len, spanned))
-    batch = _sent(values, layout)
-    batch = from_torch(batch) if hasattr(batch, "detach") else batch
-    if not _begins_with(batch, leading):
-        raise RefusedError(f"a batch of field {field!r} must begin with the shape {leading}")
-    for row, record in enumerate(records):
-        cut = () if lengths is None else (*[slice(None)] * layout.field.ragged_places[0], slice(lengths[row]))
-        for inner in np.ndindex(leading[1:]):
-            named = {dim.name: dim.labels[at] for dim, at in zip(spanned, inner, strict=True)}
-            record.put(field, _part(batch, (row, *inner, *cut)), **labels, **named)
-
-
-def _begins_with(values: Any, shape: Shape) -> bool:
-    """Whether an array, or nested lists of them, has these leading sizes."""
-    if not shape or hasattr(values, "shape"):
-        return not shape or tuple(values.shape[: len(shape)]) == shape
-    listed = isinstance(values, list | tuple) and len(values) == shape[0]
-    return listed and all(_begins_with(item, shape[1:]) for item in values)
-
-
-def _part(values: Any, index: tuple[int | slice, ...]) -> Any:
-    if isinstance(values, Coming):
-        return values.part(index)
-    if index and isinstance(values, list | tuple) and isinstance(index[0], int):
-        return _part(values[index[0]], index[1:])
-    return (np.asarray(values) if isinstance(values, list | tuple) else values)[index] if index else values
 
 
 def _as_array(value: Any, layout: FieldLayout) -> Array:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from functools import partial
 from types import TracebackType
 from typing import Any, Self
@@ -187,3 +187,8 @@ def _input_key(key: Key) -> Any:
     """Inputs are keyed by a label, or by a tuple of them if a stage runs per several dimensions."""
     labels = tuple(key.values())
     return labels[0] if len(labels) == 1 else labels
+
+
+def at_once(writer: Writer) -> AbstractContextManager[None]:
+    """A block for beginning a batch of records, which then look at each shard's commits only once."""
+    return writer._drafts.at_once()

@@ -6,11 +6,12 @@ import os
 import numpy as np
 import pytest
 import runs
+import zarr
 from stores import BF16, noise, same_bits
 
 import prefeat as pf
 from prefeat.common import fingerprints
-from prefeat.store import put_batch
+from prefeat.store import at_once, put_batch
 from prefeat.store.write import device
 
 SIZE = pf.Stage("s", per="case", fields={"size": pf.Field("case", {}, "int32")})
@@ -135,3 +136,28 @@ def test_macos_gets_a_full_sync(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "fsync", None)
     runs.build(tmp_path)
     assert set(calls) == {51}
+
+
+@pytest.mark.parametrize("options", [{}, {"compress": False}, {"keep_bits": 3}])
+@pytest.mark.parametrize("shape", [(), (100,), (2, 700)])
+def test_a_batch_of_small_cells_stores_what_single_puts_do(tmp_path, options, shape):
+    axes = {f"axis{place}": size for place, size in enumerate(shape)}
+    field = pf.Field(("case", "block"), axes, "bfloat16", round=True, keep_bits=options.get("keep_bits"))
+    stage = pf.Stage("s", per="case", fields={"x": field, "y": field}, compress=options.get("compress", True))
+    store, values = (
+        pf.create(tmp_path, {"case": range(20), "block": [7, 3]}),
+        noise((20, 2, *shape), "float32"),
+    )
+    with store.writer(stage) as writer:
+        with at_once(writer):
+            records = [writer.record(case=case) for case in range(20)]
+        bad = values.copy()
+        bad[0, 0] = np.inf
+        with pytest.raises(pf.RefusedError, match="case=0, block=7: it holds NaN or Inf"):
+            put_batch(records, "x", bad)
+        put_batch(records, "x", values)
+        for record, cells in zip(records, values, strict=True):
+            with record:
+                record.put("y", cells[0], block=7), record.put("y", cells[1], block=3)
+    assert same_bits(store["x"].at().numpy(), store["y"].at().numpy())
+    assert same_bits(np.asarray(zarr.open_array(tmp_path / "x")[:]).view(BF16), store["y"].at().numpy())
