@@ -13,21 +13,17 @@ from numpy.typing import NDArray
 from prefeat.common.arguments import check_count
 from prefeat.common.arrays import to_torch
 from prefeat.common.errors import UsageError
-from prefeat.common.fingerprints import remembered_flag
 from prefeat.common.packed import AnyFile
 from prefeat.processing.models.preparing.crops import pop_crops
 from prefeat.processing.models.vision import VisionTeacher, check_versions
 from prefeat.processing.teacher import Row
 from prefeat.processing.video import Clips, Window
 from prefeat.processing.video.clips import checked_frames
-from prefeat.processing.video.window import has_pyav
+from prefeat.processing.video.window import crop_edition
 from prefeat.store.schema import Stage
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-CROPPED = "cropped"
-"""The edition of a video with a crop, in a stage that was begun when crops were not applied."""
 
 _IMAGE_MODEL_FRAMES = 8
 
@@ -117,15 +113,10 @@ class VideoTeacher(VisionTeacher):
         return to_torch(self._clips.read(row, lambda frames: self._pixels(frames, row).numpy()).frames)
 
     def edition(self, row: Row) -> str:
-        """Only a stage that was begun when crops were not applied has any. Telling them takes PyAV."""
-        decoder = self.stage.contract["decoder"]
-        if "crop" in decoder or "crop" not in self._clips.contract or not has_pyav():
-            return ""
-        question = [CROPPED, row["media"], decoder["stream"]]
-        return CROPPED if remembered_flag(question, lambda: self._clips.is_cropped(row)) else ""
+        return crop_edition(self.stage.contract, row)
 
     def _as_current(self, stored: Stage) -> Stage:
-        """Whether the contract names the crop rule changes no record that `edition` lets stand."""
+        """Whether the contract names the crop rule changes no record that `crop_edition` lets stand."""
         stored, mine = super()._as_current(stored), self.stage.contract["decoder"]
         if not isinstance(theirs := stored.contract.get("decoder"), dict):
             return stored

@@ -132,20 +132,6 @@ class Clips:
         with open_video(row["media"], self._stream) as video:
             return frame_size(video, rotate=self._rotate)
 
-    def is_cropped(self, row: Row) -> bool:
-        """Whether `read` applies a crop that a plain decode by PyAV does not. False for a bad file."""
-        require_pyav()
-        from prefeat.processing.video.decode import is_cropped
-        from prefeat.processing.video.file import open_video
-
-        try:
-            with open_video(row["media"], self._stream) as video:
-                return is_cropped(video)
-        except InputError as error:
-            if is_lasting(error):
-                return False
-            raise
-
     def _rule_of(self, row: Row) -> Rule:
         start = row.get("start") if self.optional_columns else None
         if self._clips and start is not None:
@@ -175,11 +161,6 @@ class Clips:
             return Window(checked_frames(window.frames, self.frames), expected, count)
         except (AttributeError, TypeError, ValueError) as error:
             raise InputError(f"{media}, decoded by {self.contract['name']!r}: {error}") from error
-
-
-def is_lasting(error: InputError) -> bool:
-    """Whether an error lies in the video's content, and not in the disk or the network."""
-    return not isinstance(error.__cause__, OSError) or type(error.__cause__).__module__ == "av.error"
 
 
 def checked_frames(frames: Any, n: int) -> NDArray[Any]:

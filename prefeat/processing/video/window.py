@@ -1,10 +1,14 @@
 """The calls for one window. Importing this module does not load PyAV; decoding does."""
 
+import itertools
+from collections.abc import Iterator, Mapping
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
 from prefeat.common.arguments import check_count
-from prefeat.common.errors import UsageError
+from prefeat.common.errors import InputError, UsageError
+from prefeat.common.fingerprints import is_file, remembered_flag
 from prefeat.common.packed import AnyFile
 from prefeat.processing.video.rule import Rule, Timeline, Window
 
@@ -13,6 +17,8 @@ VIDEO_SUFFIXES = frozenset(
     | {".m2v", ".mpeg", ".mpg", ".vob", ".264", ".265", ".h264", ".h265", ".hevc", ".ivf", ".y4m"}
     | {".asf", ".avi", ".dv", ".flv", ".gif", ".mxf", ".nut", ".ogv", ".wmv"}
 )
+CROPPED = "cropped"
+_COLOUR = "rgb24 by the tagged matrix and range"
 
 
 def decode_window(
@@ -85,7 +91,7 @@ def window_rule(
     return Rule(n, stride, spread, fps, start).describe() | {
         "stream": None if stream is None else check_count(stream, "stream", 0),
         "rotation": "display" if rotate else "none",
-        "colour": "rgb24 by the tagged matrix and range",
+        "colour": _COLOUR,
     }
 
 
@@ -99,6 +105,45 @@ def decoder_versions() -> dict[str, str]:
     import av
 
     return {"pyav": av.__version__, "ffmpeg": av.ffmpeg_version_info}
+
+
+def crop_edition(contract: Mapping[str, Any], row: Mapping[str, Any]) -> str:
+    """`CROPPED` for a row whose video has a crop, if the contract's `window_rule` does not mention crops.
+
+    Such a stage may hold records from when crops were not applied. Telling them takes PyAV.
+    """
+    files = list(filter(is_file, row.values()))
+    streams = {rule.get("stream") for rule in _rules_in(contract) if "crop" not in rule} if files else ()
+    for stream, file in itertools.product(streams if streams and has_pyav() else (), files):
+        if remembered_flag([CROPPED, file, stream], partial(_is_cropped, file, stream)):
+            return CROPPED
+    return ""
+
+
+def _rules_in(entries: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
+    if entries.get("colour") == _COLOUR:
+        yield entries
+    for inner in entries.values():
+        if isinstance(inner, dict):
+            yield from _rules_in(inner)
+
+
+def _is_cropped(file: AnyFile, stream: int | None) -> bool:
+    from prefeat.processing.video.decode import is_cropped
+    from prefeat.processing.video.file import open_video
+
+    try:
+        with open_video(file, stream) as video:
+            return is_cropped(video)
+    except InputError as error:
+        if is_lasting(error):
+            return False
+        raise
+
+
+def is_lasting(error: InputError) -> bool:
+    """Whether an error lies in the video's content, and not in the disk or the network."""
+    return not isinstance(error.__cause__, OSError) or type(error.__cause__).__module__ == "av.error"
 
 
 def has_pyav() -> bool:

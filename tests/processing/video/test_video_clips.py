@@ -22,6 +22,7 @@ from clips import (
 from prefeat.common.errors import InputError, UsageError
 from prefeat.common.packed import HeldFile
 from prefeat.processing.video import Clips, decode, decode_window, survey, window_rule
+from prefeat.processing.video.window import crop_edition
 
 B_FRAMES = {"options": {"x264-params": "scenecut=0:b-adapt=0:bframes=3:open-gop=1"}}
 VARIABLE = {
@@ -205,7 +206,8 @@ def test_a_crop_is_applied_whole(tmp_path, kind, strict):
     expected = np.stack(list(pictures(30, (160, 96))))[14:16, 4:-12, 10:-22]
     np.testing.assert_array_equal(decode_window(path, 2, strict=strict).frames, expected)
     assert Clips(2).size({"media": path}) == (80, 128)
-    assert Clips(2).is_cropped({"media": path})
+    assert crop_edition({"window": window_rule(2)}, {"video": path})
+    assert not crop_edition({"window": Clips(2).contract}, {"video": path})
 
 
 def test_a_turn_that_the_first_packet_states_holds_for_a_late_window(tmp_path):
@@ -227,7 +229,7 @@ def test_a_crop_comes_before_the_turn(tmp_path):
 def test_crops_that_change_nothing_or_do_not_fit(tmp_path, kind, right):
     path = write_cropped(tmp_path, kind, left=0, right=right, top=0, bottom=0)
     np.testing.assert_array_equal(decode_window(path, 2).frames, all_frames(path)[14:16])
-    assert not Clips(2).is_cropped({"media": path})
+    assert not crop_edition({"window": window_rule(2)}, {"video": path})
 
 
 @pytest.mark.parametrize(("matrix", "name"), [(8, "YCgCo"), (10, "BT.2020 with constant"), (14, "ICtCp")])

@@ -36,8 +36,7 @@ from prefeat.processing.build.items import input_fingerprint
 from prefeat.processing.build.plan import BuildPlan
 from prefeat.processing.inputs.rows import Rows
 from prefeat.processing.models.video import VideoTeacher
-from prefeat.processing.video.clips import is_lasting
-from prefeat.processing.video.window import has_pyav
+from prefeat.processing.video.window import has_pyav, is_lasting
 from prefeat.store import (
     Keys,
     Location,

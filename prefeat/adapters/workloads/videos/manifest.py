@@ -15,7 +15,8 @@ from prefeat.processing.inputs.columns import USUAL_NAMES
 from prefeat.processing.inputs.raw import loose
 from prefeat.processing.inputs.rows import Inputs, Rows, load_rows
 from prefeat.processing.inputs.vectors import values_at
-from prefeat.processing.models.video import CROPPED, VideoTeacher
+from prefeat.processing.models.video import VideoTeacher
+from prefeat.processing.video.window import CROPPED
 from prefeat.store import Store, labels_of
 from prefeat.store.schema import Label
 
