@@ -28,10 +28,22 @@ _AGREEING = 0.1
 
 
 def _digests(source: str, ledger: Ledger) -> Array:
-    """uint64 [slot]: 0 where a record is not done, or does not say."""
-    whole = ledger.inputs.view("<u8")[:, 0]
-    found = whole if source == _WHOLE_INPUT else ledger.sources.get(source, np.zeros_like(whole))
+    """uint64 [slot]: 0 where a record is not done, or does not say.
+
+    The lowest bit marks the whole input of a record that names its columns too.
+    """
+    whole, named = (
+        ledger.inputs.view("<u8")[:, 0],
+        np.any([*ledger.sources.values(), ledger.status * 0], axis=0),
+    )
+    found = whole << 1 | named if source == _WHOLE_INPUT else ledger.sources.get(source, whole * 0) << 1
     return np.asarray(found * (ledger.status == Status.DONE))
+
+
+def _compare(ours: Array, theirs: Array) -> tuple[Array, Array]:
+    """Where two arrays of digests can be compared, and where they differ. Named columns say more."""
+    both = (ours != 0) & (theirs != 0) & (ours & theirs & 1 == 0)
+    return both, both & (ours >> 1 != theirs >> 1)
 
 
 class _Side(NamedTuple):
@@ -48,13 +60,12 @@ class _Side(NamedTuple):
         return self.stage.pinned_values(records, partial(_digests, self.source), np.uint64)
 
 
-def _compared(wide: _Side, narrow: _Side) -> tuple[Array, Array]:
-    """bool [*per]: where both have a digest, and where those differ."""
-    sides = [side.everywhere(wide.stage.stage.per) for side in (wide, narrow)]
-    if sides[0].shape != wide.stage.shape:  # labels were added meanwhile
-        return _compared(wide, narrow)
-    both = (sides[0] != 0) & (sides[1] != 0)
-    return both, both & (sides[0] != sides[1])
+def _compare_all(wide: _Side, narrow: _Side) -> tuple[Array, Array]:
+    while True:  # until no label is added meanwhile
+        shape = wide.stage.shape
+        ours, theirs = (side.everywhere(wide.stage.stage.per) for side in (wide, narrow))
+        if shape == wide.stage.shape:
+            return _compare(ours, theirs)
 
 
 @dataclass(frozen=True)
@@ -75,7 +86,7 @@ class Join:
     def mismatches(self, positions: Mapping[str, Array] | None = None) -> Array:
         """The [record, dimension] positions where they differ, among these pinned ones or among all."""
         if positions is None or not all(dim in positions for dim in self.dims):
-            differing = [np.argwhere(_compared(*pair)[1]) for pair in self.pairs]
+            differing = [np.argwhere(_compare_all(*pair)[1]) for pair in self.pairs]
             found = np.concatenate(differing)
             for place, dim in enumerate(self.dims):
                 found = (
@@ -85,7 +96,7 @@ class Join:
                 )
         else:
             digests = consistently(lambda: [[side.at(positions) for side in pair] for pair in self.pairs])
-            differ = np.any([(a != b) & (a != 0) & (b != 0) for a, b in digests], axis=0)
+            differ = np.any([_compare(*pair)[1] for pair in digests], axis=0)
             found = np.stack([positions[dim][differ] for dim in self.dims], axis=1)
         return np.unique(found, axis=0) if len(found) else found
 
@@ -108,7 +119,7 @@ def _pairs(wide: StoredStage, narrow: StoredStage) -> Iterator[tuple[_Side, _Sid
         if one == other != _WHOLE_INPUT and origins[0] == origins[1]:
             yield pair
         elif one == other or (one.startswith(FILE_SOURCE) and other.startswith(FILE_SOURCE)):
-            both, differing = (int(mask.sum()) for mask in _compared(*pair))
+            both, differing = (int(mask.sum()) for mask in _compare_all(*pair))
             if both and both - differing >= _AGREEING * both:
                 yield pair
 

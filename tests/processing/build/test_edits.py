@@ -125,6 +125,23 @@ def test_stages_of_one_column_are_compared_and_those_of_other_inputs_are_not(tmp
     assert pf.verify(tmp_path / "pairs").ok
 
 
+def test_two_columns_that_often_agree_are_two_inputs(tmp_path):
+    inputs = [{"id": 1, "prompt": "a", "cleaned": "a"}, {"id": 2, "prompt": "b!", "cleaned": "b"}]
+    for name, column in zip("ab", ["prompt", "cleaned"], strict=True):
+        build(tmp_path, pf.Inputs(inputs, text_column=column), Echo(name=name))
+    assert pf.verify(tmp_path).ok
+
+
+def test_plain_writers_of_the_same_inputs_are_compared_by_their_fingerprints(tmp_path):
+    store = pf.create(tmp_path, {"case": range(3)})
+    for name, texts in {"a": "xyz", "b": "xy?"}.items():
+        with store.writer(Echo(name=name).stage, inputs=dict(enumerate(texts))) as writer:
+            for case, text in enumerate(texts):
+                with writer.record(case=case) as record:
+                    record.put(f"{name}_read", text)
+    assert [mismatch.key for mismatch in pf.verify(tmp_path).mismatched] == [{"case": 2}]
+
+
 def test_removed_rows_stop_the_build_until_it_is_told_what_to_do(tmp_path):
     build(tmp_path, rows(10))
     for options in ({}, {"refresh": True}):
