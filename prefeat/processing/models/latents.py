@@ -165,8 +165,8 @@ class LatentTeacher(_Latents):
     Args:
         model: A diffusers autoencoder, or a pipeline that has one: a hub name or a folder.
         resolution: A bucket holds about as many pixels as a square with this side.
-        bucket_step: A bucket's sides are multiples of it. By default it is 64, or what of 64 divides
-            `resolution`.
+        bucket_step: A bucket's sides are multiples of it. By default it is 64, or the largest factor
+            of 64 that divides `resolution`.
         max_aspect: The longest bucket is at most this many times as long as wide. 1 gives only squares.
         flip: Store the mirrored crop too, as a second record along the dimension `flip`.
         options: `dtype`, `precision`, `stage`, `batch_size` and `revision`, as for other models.
@@ -178,11 +178,7 @@ class LatentTeacher(_Latents):
     suffixes = pictures.IMAGE_SUFFIXES
     batch_size = 8
 
-    def __init__(
-        self,
-        model: str | os.PathLike[str],
-        **options: Any,
-    ) -> None:
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         super().__init__(model, None, pictures.DECODER, **options)
 
     def edition(self, row: Row) -> str:
@@ -212,13 +208,7 @@ class VideoLatentTeacher(_Latents):
 
     suffixes = Clips.suffixes
 
-    def __init__(
-        self,
-        model: str | os.PathLike[str],
-        *,
-        frames: int = 49,
-        **options: Any,
-    ) -> None:
+    def __init__(self, model: str | os.PathLike[str], *, frames: int = 49, **options: Any) -> None:
         self._clips = Clips(frames, **{name: options.pop(name) for name in _CLIP_OPTIONS if name in options})
         self.optional_columns, self.dimensions = self._clips.optional_columns, self._clips.dimensions
         super().__init__(model, self._clips.frames, self._clips.contract, **options)

@@ -70,20 +70,14 @@ class VisionTeacher(ModelTeacher):
         self._kept = {} if tokens is None else self._spaced(check_count(tokens, "tokens"), shapes)
         self._shapes = shapes | {word: [len(kept), shapes[word][-1]] for word, kept in self._kept.items()}
         self._leading = {} if frames is None or whole_clips else {"frame": frames}
-        described = self._preprocessing.description
         self._contract = self._describe_model() | {
-            "preprocessing": described,
+            "preprocessing": self._preprocessing.description,
             "tokens": {"evenly_spaced": tokens} if self._kept else "all",
         }
         if crops is not None:
-            crop = list(sizes[0]) if len(sizes) == 1 else None
-            resizing = {
-                "resize": list(map(list, sizes)),
-                "resample": "bicubic",
-                "resizer": "pillow",
-                "crop": crop,
-            }
-            self._contract |= {"preprocessing": described | resizing, "crops": crops.describe()}
+            resizing = {"resize": sizes, "crop": sizes[0] if len(sizes) == 1 else None, "resample": "bicubic"}
+            self._contract["preprocessing"] = self._preprocessing.description | resizing
+            self._contract["crops"] = crops.describe()
 
     def _plan_crops(self, crops: Crops) -> list[Sequence[int]]:
         """The model's input size for each bucket. As in REPA, a patch of 14 stands for 16 pixels."""
