@@ -169,7 +169,7 @@ class LatentTeacher(_Latents):
             of 64 that divides `resolution`.
         max_aspect: The longest bucket is at most this many times as long as wide. 1 gives only squares.
         flip: Store the mirrored crop too, as a second record along the dimension `flip`.
-        options: `dtype`, `precision`, `stage`, `batch_size` and `revision`, as for other models.
+        options: `dtype`, `keep_bits`, `precision`, `stage`, `batch_size` and `revision`, as for other models.
 
     Example:
         pf.LatentTeacher("stabilityai/sd-vae-ft-mse", resolution=512, flip=True)
