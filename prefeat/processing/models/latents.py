@@ -24,8 +24,6 @@ from prefeat.store import put_batch
 from prefeat.store.schema import Ragged
 
 if TYPE_CHECKING:
-    from PIL.Image import Image
-
     from prefeat.store import Record
 
 _WEIGHTS = "diffusion_pytorch_model.safetensors"
@@ -100,10 +98,6 @@ class _Latents(NamedTeacher):
         """The row's bucket."""
         return self._crops.group(lambda: self._size(row))
 
-    def prepare(self, row: Row) -> Cropped:
-        """The row's crop, as uint8: a quarter of the bytes to send to the device."""
-        return self._crops.take(self._read(row), row)
-
     def extract(self, batch: Sequence[Cropped], records: Sequence[Record]) -> None:
         import torch
 
@@ -122,7 +116,8 @@ class _Latents(NamedTeacher):
             put_batch(records, self.name(word), np.array([getattr(item, word) for item in batch], np.int32))
 
     @abstractmethod
-    def _read(self, row: Row) -> NDArray[np.uint8] | Image: ...
+    def prepare(self, row: Row) -> Cropped:
+        """The row's crop, as uint8: a quarter of the bytes to send to the device."""
 
     @abstractmethod
     def _size(self, row: Row) -> tuple[int, int]: ...
@@ -184,8 +179,8 @@ class LatentTeacher(_Latents):
     def edition(self, row: Row) -> str:
         return pictures.picture_edition(row["media"])
 
-    def _read(self, row: Row) -> Image:
-        return pictures.read_picture(row["media"])
+    def prepare(self, row: Row) -> Cropped:
+        return self._crops.take(pictures.read_picture(row["media"]), row)
 
     def _size(self, row: Row) -> tuple[int, int]:
         return pictures.picture_size(row["media"])
@@ -213,8 +208,16 @@ class VideoLatentTeacher(_Latents):
         self.optional_columns, self.dimensions = self._clips.optional_columns, self._clips.dimensions
         super().__init__(model, self._clips.frames, self._clips.contract, **options)
 
-    def _read(self, row: Row) -> NDArray[np.uint8]:
-        return self._clips.read(row).frames
+    def prepare(self, row: Row) -> Cropped:
+        """Each frame is cropped as it is decoded, so the clip is never held at its full size."""
+        taken: list[Cropped] = []
+
+        def crop(frame: NDArray[np.uint8]) -> NDArray[np.uint8]:
+            taken[:] = [self._crops.take(frame, row)]
+            return taken[0].pixels
+
+        pixels = self._clips.read(row, crop).frames
+        return taken[0]._replace(pixels=pixels)
 
     def _size(self, row: Row) -> tuple[int, int]:
         return self._clips.size(row)

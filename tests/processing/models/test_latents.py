@@ -194,6 +194,20 @@ def test_several_clips_a_file_match_a_direct_call(tmp_path, name):
     assert ("latents_mean" in scaling) == (name != "AutoencoderKL")
 
 
+def test_an_image_model_takes_the_crops_of_a_clip(tmp_path):
+    folder = save_image_model(tmp_path / "dino")
+    clip = write_clip(tmp_path / "a.mp4", frames=2, size=(32, 96))
+    teacher = pf.VideoTeacher(folder, frames=2, flip=True, dtype="float32", **SMALL)
+    store = built(tmp_path / "s", teacher, [{"id": "a", "video": clip}])
+    crops = [cropped(Image.fromarray(x), (64, 21), (0, 2, 64, 16)) for x in decode_window(clip, 2).frames]
+    processor = transformers.BitImageProcessorPil.from_pretrained(
+        folder, do_resize=False, do_center_crop=False
+    )
+    pixels = processor(list(map(ImageOps.mirror, crops)), return_tensors="pt").pixel_values
+    direct = transformers.AutoModel.from_pretrained(folder)(pixels).last_hidden_state
+    assert_close(cell(store, "last_hidden_state", case="a", flip=1), direct, rtol=1e-4, atol=1e-4)
+
+
 def test_frames_that_the_autoencoder_would_drop_are_refused(tmp_path):
     save_autoencoder(tmp_path, "AutoencoderKLWan")
     with pytest.raises(UsageError, match="one more than a multiple"):

@@ -91,6 +91,14 @@ def test_frames_of_many_clips_keep_their_places(image_model, tmp_path):
         assert_close(store["hidden"].at(case=case).torch(), torch.stack(direct[:2]), rtol=1e-4, atol=1e-4)
 
 
+def test_a_whole_batch_goes_through_the_model_in_one_pass(image_model):
+    teacher, passes = VideoTeacher(image_model, frames=20), []
+    teacher.load("cpu")
+    teacher._network.parts.tower.register_forward_pre_hook(lambda _, args: passes.append(len(args[0])))
+    teacher.features(torch.zeros(3, 20, 3, 32, 32))
+    assert passes == [60]
+
+
 def test_vjepa2_runs_per_clip_and_keeps_evenly_spaced_tokens(video_model, tmp_path):
     clips = {f"c{i}": write_clip(tmp_path / f"{i}.mp4", seed=i) for i in range(2)}
     teacher = VideoTeacher.vjepa2(video_model, frames=4, blocks=[1], tokens=4)
