@@ -33,6 +33,10 @@ def rows(count, **texts):
     return [{"case": f"c{n}", "text": texts.get(f"c{n}", f"text {n}")} for n in range(count)]
 
 
+def build_here(path, teacher, inputs, **options):
+    return pf.build(path, teacher, inputs, workers=0, progress=False, **options)
+
+
 def wait_until(condition, timeout_s=120):
     deadline = time.monotonic() + timeout_s
     while not (found := condition()):
@@ -85,13 +89,17 @@ class Scripted(pf.Teacher):
     def prepare(self, row):
         if row["text"] == "unreadable":
             raise pf.InputError("cannot read it")
+        if row["text"] == "hang in prepare":
+            self.log("hanging", row["text"])
+            time.sleep(3600)
         return row
 
     def extract(self, batch, records):
         self.log("batch", [row["case"] for row in batch])
         if self.fault:
             raise RuntimeError(self.fault)
-        if self.fits is not None and len(batch) > self.fits:
+        fits = min({"too large": 0, "large": 1}.get(row["text"], len(batch)) for row in batch)
+        if len(batch) > fits or (self.fits is not None and len(batch) > self.fits):
             raise RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB")
         for row, record in zip(batch, records, strict=True):
             self.act(row["text"], record)
@@ -102,6 +110,15 @@ class Scripted(pf.Teacher):
                 raise ZeroDivisionError("by design")
             case "crash":
                 os.kill(os.getpid(), signal.SIGKILL)
+            case "segfault":
+                ctypes.string_at(0)
+            case "hang":
+                time.sleep(3600)
+            case "hang with the GIL":
+                self.log("hanging", text)
+                sum(range(1 << 60))
+            case "leak":
+                self.fits = 0
             case "gpu fault":
                 self.fault = "CUDA error: CUBLAS_STATUS_EXECUTION_FAILED when calling `cublasSgemm`"
                 raise RuntimeError(self.fault)

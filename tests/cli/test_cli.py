@@ -185,6 +185,16 @@ def test_a_signal_commits_finished_records_and_waits_for_no_batch(tmp_path, work
     assert report.ok and not report.failed and not report.staging
 
 
+@pytest.mark.parametrize(("workers", "text"), [(0, "hang in prepare"), (1, "hang with the GIL")])
+def test_ctrl_c_ends_a_build_that_hangs(tmp_path, workers, text):
+    write_table(tmp_path / "in.jsonl", rows(4, c3=text))
+    with running("-m", "prefeat", *BUILD, "--workers", workers, stderr=subprocess.PIPE) as process:
+        wait_until(lambda: Scripted("diary").logged("hanging"))
+        os.killpg(process.pid, signal.SIGINT)
+        errors = process.communicate(timeout=30)[1]
+    assert process.returncode == 130 and "Traceback" not in errors, errors
+
+
 def block_output(model, inputs, block):
     import torch
     from transformers import AutoModel

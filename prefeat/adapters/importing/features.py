@@ -16,7 +16,7 @@ from prefeat.common.arrays import Shape, to_torch
 from prefeat.common.errors import InputError, RefusedError, UsageError
 from prefeat.common.progress import progress_bar
 from prefeat.common.threads import default_threads, map_ahead, own_pool
-from prefeat.processing.build.plan import BuildPlan
+from prefeat.processing.build.planning.plan import BuildPlan
 from prefeat.store import Location, Store, stage_writer
 from prefeat.store.schema import Status, describe
 

@@ -17,10 +17,10 @@ from prefeat.common.errors import InputError, UsageError
 from prefeat.processing.build.claims import Claims
 from prefeat.processing.build.extraction.batches import is_sorted
 from prefeat.processing.build.extraction.tasks import Check, Overdue, Tally, Task
-from prefeat.processing.build.items import Item
-from prefeat.processing.build.plan import BuildPlan
+from prefeat.processing.build.planning.items import Item
+from prefeat.processing.build.planning.plan import BuildPlan
+from prefeat.processing.build.planning.work import Todo, Work
 from prefeat.processing.build.report import Notes
-from prefeat.processing.build.work import Todo, Work
 from prefeat.store import Store, stage_writer, stored_stage
 from prefeat.store.schema import Status
 
@@ -218,7 +218,7 @@ class Backlog(Queue):
         patient = self.built or assignment.failed_before
         patience = None if patient else max(1, _HOPELESS_FAILURES - self._fresh_failures)
         items, seconds = self.plan.items(assignment.numbers), time.monotonic() - self._started
-        return Task(items, assignment.careful, patience, self._sound, self.notes.losses, seconds)
+        return Task(items, assignment.careful, patience, self._sound, seconds)
 
     def came_back(self, assignment: Assignment, tally: Tally) -> None:
         numbers = assignment.numbers
@@ -239,7 +239,7 @@ class Backlog(Queue):
         self.notes.ended(tally)
         self.raw_bytes += tally.raw_bytes
         if tally.sound is not None:
-            (self._sound,) = self.plan.items([assignment.numbers[tally.sound]])
+            self._sound = self._sound or self.plan.items([assignment.numbers[tally.sound]])[0]
             self._killers_in_a_row = 0
 
     def _count(self, assignment: Assignment, failures: dict[int, str]) -> None:

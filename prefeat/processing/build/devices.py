@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import os
 import sys
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from importlib.util import find_spec
@@ -134,7 +135,7 @@ def plain_precision(device: str) -> Iterator[None]:
         if is_gpu(device) or "torch" in sys.modules:  # else all is at its default, which on a CPU is plain
             import torch
 
-            stack.enter_context(_without_tf32(torch))
+            stack.enter_context(_TF32.off(torch))
             stack.enter_context(torch.inference_mode(False))
             for kind in {"cpu", "cuda", device.partition(":")[0]} - {SPREAD}:
                 if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
@@ -142,6 +143,30 @@ def plain_precision(device: str) -> Iterator[None]:
             if device.startswith("cuda:"):
                 stack.enter_context(torch.cuda.device(device))
         yield
+
+
+class _Tf32:
+    """The switches are the process's, so the last of its teachers to end puts them back."""
+
+    def __init__(self) -> None:
+        self._lock, self._undo, self._users = threading.Lock(), ExitStack(), 0
+
+    @contextmanager
+    def off(self, torch: Any) -> Iterator[None]:
+        with self._lock:
+            if not self._users:
+                self._undo.enter_context(_without_tf32(torch))
+            self._users += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._users -= 1
+                if not self._users:
+                    self._undo.close()
+
+
+_TF32 = _Tf32()
 
 
 @contextmanager
@@ -168,4 +193,6 @@ def _without_tf32(torch: Any) -> Iterator[None]:
         torch.set_float32_matmul_precision(matmul)
         backends.cudnn.allow_tf32 = convolutions
         for switch, value in zip(newer, before, strict=True):
-            switch.fp32_precision = value
+            switch.fp32_precision = "none"  # which inherits from those before it
+            if switch.fp32_precision != value:
+                switch.fp32_precision = value

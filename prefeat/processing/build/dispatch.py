@@ -25,11 +25,11 @@ from distributed.comm.core import CommClosedError
 from prefeat.common.errors import StorageError, UsageError
 from prefeat.processing.build.backlog import Assignment, Loss, Queue
 from prefeat.processing.build.extraction.tasks import Check, Job, Tally, Task
-from prefeat.processing.build.worker import Note, TeacherPlugin, run_task, start_loading
+from prefeat.processing.build.worker import DEATHS, Note, TeacherPlugin, run_task, start_loading
 from prefeat.processing.cluster.clients import TASKS_PER_WORKER, require_visible
 
 _POLL_S = 0.25
-_ANSWER_S = 2
+_ANSWER_S, _SILENCE_S = 2, 30
 _RESTART_TIMEOUT_S = 120
 _MOST_STAND_INS = 100
 _BLAME_IF_VANISHED = 0.125
@@ -68,20 +68,21 @@ def _task_name() -> str:
 
 
 class Dispatcher:
-    def __init__(self, client: Client, *, own_cluster: bool) -> None:
-        self._client, self._own_cluster = client, own_cluster
+    def __init__(self, client: Client, job: Job, *, own_cluster: bool) -> None:
+        self._client, self._job, self._own_cluster = client, job, own_cluster
         self._name = f"prefeat-{secrets.token_hex(8)}"
         self._running: dict[Future[Any], _Running] = {}
         self._stand_ins: list[Future[Any]] = []
         self._checked: set[str] = set()
         self._lost: set[str] = set()
         self._woken = threading.Event()
-        self._staffed_at = time.monotonic()
+        self._staffed_at = self._heard_at = time.monotonic()
+        self._heard: dict[str, Tally] = {}
 
     @contextmanager
-    def engaged(self, job: Job, batches: int) -> Iterator[None]:
+    def engaged(self, batches: int) -> Iterator[None]:
         """However this ends, the workers have committed their finished records and let go of the teacher."""
-        client, plugin = self._client, TeacherPlugin(job, own_cluster=self._own_cluster)
+        client, plugin = self._client, TeacherPlugin(self._job, own_cluster=self._own_cluster)
         try:
             client.register_plugin(_Cleaner(client.id, self._name), name=self._name)
             client.register_plugin(plugin, name=self._name)
@@ -121,9 +122,24 @@ class Dispatcher:
             self._collect(queue, workers)
             self._hand_out(queue, workers, store)
             self._ask_for_workers(queue.waiting * (not self._own_cluster))
-            show([note.tally for note in self._notes(*self._running.values()) if note and note.tally])
+            notes = zip(self._running.values(), self._notes(*self._running.values()), strict=True)
+            tallies = [(running, note.tally) for running, note in notes if note and note.tally]
+            show([tally for _, tally in tallies])
+            self._name_frozen(queue, tallies)
             if queue.waiting or self._running:
                 self._woken.wait(_POLL_S)
+
+    def _name_frozen(self, queue: Queue, tallies: list[tuple[_Running, Tally]]) -> None:
+        """A worker names its own slow records, unless its teacher holds the GIL."""
+        if time.monotonic() - self._heard_at < _SILENCE_S:
+            return
+        for running, tally in tallies:
+            silent = tally.in_hand and not tally.slow and self._heard.get(running.name) == tally
+            if silent and not self._answers(running.worker):
+                items = queue.task(running.assignment).items
+                names = self._job.name([items[place] for place in tally.in_hand])
+                queue.notes.say(f"a worker has long been silent, with these in hand:{names}", urgent=True)
+        self._heard, self._heard_at = {running.name: tally for running, tally in tallies}, time.monotonic()
 
     def _ask_for_workers(self, waiting: int) -> None:
         """An adaptive cluster grows by its tasks, so some that can never run stand for those held back."""
@@ -175,6 +191,7 @@ class Dispatcher:
             return Loss(tally, 0)
         if running.worker not in self._lost:
             self._lost.add(running.worker)
+            self._client.set_metadata([self._name, DEATHS], len(self._lost))
             queue.notes.lost_worker(str(tally.restart) if tally and tally.restart else "its process ended")
         vanished = note is None or (note.nanny and not self._answers(note.nanny))
         return Loss(tally, _BLAME_IF_VANISHED if vanished else 1)

@@ -15,7 +15,7 @@ from prefeat.common.results import Result
 from prefeat.processing.build.extraction.compare import TOLERANCE, Comparer, Difference
 from prefeat.processing.build.extraction.runner import Mishap, Runner
 from prefeat.processing.build.extraction.tasks import Job
-from prefeat.processing.build.plan import BuildPlan
+from prefeat.processing.build.planning.plan import BuildPlan
 from prefeat.processing.teacher import Teacher
 from prefeat.store import Location, Store
 from prefeat.store.schema import Status, describe
@@ -77,7 +77,7 @@ def recompute(
                 made = runner.trial([item], lifetime)
                 if isinstance(made, Mishap):
                     found.append(
-                        Difference(runner.key(item.row), None, None, f"the teacher failed: {made.reason}")
+                        Difference(runner.job.key(item.row), None, None, f"the teacher failed: {made.reason}")
                     )
                 else:
                     found += comparer.differences(plan.store, made, item)

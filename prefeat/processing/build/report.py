@@ -75,7 +75,7 @@ class Notes:
 
     def __init__(self, *, shown: bool) -> None:
         self.by_topic: dict[str, str] = {}
-        self._shown, self._ended, self.losses = shown, Tally(), 0
+        self._shown, self._ended, self._losses = shown, Tally(), 0
         self._first_loss = ""
 
     def say(self, note: str, *, topic: str = "", urgent: bool = False) -> None:
@@ -85,8 +85,8 @@ class Notes:
         self.by_topic[topic or note] = note
 
     def lost_worker(self, reason: str) -> None:
-        self.losses, self._first_loss = self.losses + 1, self._first_loss or reason
-        self.say(f"{self.losses:,} worker(s) were lost. The first: {self._first_loss}", topic="losses")
+        self._losses, self._first_loss = self._losses + 1, self._first_loss or reason
+        self.say(f"{self._losses:,} worker(s) were lost. The first: {self._first_loss}", topic="losses")
 
     def ended(self, tally: Tally) -> None:
         self._ended = self.update([tally])

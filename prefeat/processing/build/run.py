@@ -21,9 +21,9 @@ from prefeat.processing.build.backlog import Backlog, Examination, Queue
 from prefeat.processing.build.devices import gpus_for, spread, worker_environments
 from prefeat.processing.build.extraction.extractor import Extractor
 from prefeat.processing.build.extraction.tasks import Job, Tally
-from prefeat.processing.build.plan import BuildPlan, require_folder
+from prefeat.processing.build.planning.plan import BuildPlan, require_folder
+from prefeat.processing.build.planning.work import Work
 from prefeat.processing.build.report import BuildReport, Failure, Notes
-from prefeat.processing.build.work import Work
 from prefeat.processing.teacher import Teacher
 from prefeat.store import Location, Store, create
 
@@ -110,7 +110,7 @@ def build(
         raw_bytes=backlog.raw_bytes,
         seconds=time.monotonic() - started,
         notes=list(notes.by_topic.values()),
-        invalid=[],
+        invalid=plan.rows.invalid if plan.rows else [],
     )
 
 
@@ -125,7 +125,7 @@ def _check_options(client: Client | str | None, workers: int | None, timeout: fl
 
 
 def _say(notes: Notes, plan: BuildPlan) -> None:
-    for note in plan.notes:
+    for note in (*(plan.rows.notes if plan.rows else ()), *plan.notes):
         notes.say(note)
 
 
@@ -151,8 +151,8 @@ def _crew(
     ):
         if client is not None:  # before the teacher takes minutes to load
             require_visible(running, plan.store or create(plan.location, {}))
-        dispatcher = Dispatcher(running, own_cluster=client is None)
-        with dispatcher.engaged(job, batches):
+        dispatcher = Dispatcher(running, job, own_cluster=client is None)
+        with dispatcher.engaged(batches):
             yield dispatcher.work
 
 

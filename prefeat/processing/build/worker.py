@@ -22,6 +22,9 @@ from prefeat.common.errors import UsageError
 from prefeat.processing.build.extraction.extractor import Extractor
 from prefeat.processing.build.extraction.tasks import Job, Restart, Tally
 
+DEATHS = "deaths"
+"""Where, beside the notes, the client counts the workers that it has lost."""
+
 _LAST_WORDS_S = 5
 _FROZEN_GRACE_S = 5
 
@@ -143,6 +146,10 @@ def run_task(job: str, slot: str, store: bytes, packed: bytes) -> Tally | None:
         note = pickle.dumps(Note(name, worker.nanny, tally))
         with suppress(OSError):  # includes the timeout
             ask(worker.scheduler.set_metadata(keys=place, value=note), _LAST_WORDS_S)
+            if tally:
+                extractor.pace.deaths = ask(
+                    worker.scheduler.get_metadata(keys=[job, DEATHS], default=0), _LAST_WORDS_S
+                )
 
     saved = ask(worker.scheduler.get_metadata(keys=place, default=None))
     if plugin is None or (saved and pickle.loads(saved).task == name):

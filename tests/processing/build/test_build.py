@@ -9,28 +9,12 @@ import threading
 
 import numpy as np
 import pytest
-from teachers import Leaky, OfFiles, Scripted, assert_holds, rows, value_of
+from teachers import Leaky, OfFiles, Scripted, assert_holds, build_here as build, rows, value_of
 
 import prefeat as pf
 from prefeat.processing.build import devices
 from prefeat.processing.build.estimate import dry_run
 from prefeat.processing.build.recompute import recompute
-
-
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "store"
-
-
-@pytest.fixture
-def new(tmp_path):
-    """Makes teachers, each with an empty diary."""
-    diaries = (tmp_path / f"diary{number}" for number in range(100))
-    return lambda kind=Scripted, **options: kind(next(diaries), **options)
-
-
-def build(path, teacher, inputs, **options):
-    return pf.build(path, teacher, inputs, workers=0, progress=False, **options)
 
 
 def reasons(report):
@@ -239,6 +223,9 @@ def test_parts_that_start_at_different_times_cover_everything_once(path, new, co
     [
         ({"workers": -1}, "workers"),
         ({"workers": 1, "client": "tcp://127.0.0.1:1"}, "cannot be given with"),
+        ({"timeout": 0}, "timeout"),
+        ({"timeout": 5, "workers": 0}, "workers cannot be 0"),
+        ({"gpus_per_worker": 2, "device": "cpu"}, "several GPUs"),
         ({"part": (2, 2)}, "part"),
         ({"inputs": None}, "needs inputs"),
         ({"teacher": Scripted}, "instance"),
@@ -272,6 +259,23 @@ def test_a_dry_run_writes_nothing_and_predicts_the_build(path, new):
     shard_files = [*path.glob("x/c.*"), *path.glob("s_status/c.*"), *path.glob("commits/s/*")]
     assert estimate.files == len(shard_files)
     assert [dry_run(path, teacher, rows(count)).records for count in (40, 45)] == [0, 5]
+
+
+def test_a_dry_run_predicts_each_rounding(path, new):
+    estimate = dry_run(path, teacher := new(width=50_000), rows(20))
+    (three,) = [x for x in estimate.roundings if x.keep_bits == 3]
+    teacher.stage = teacher.stage.replace(fields={"x": teacher.stage.fields["x"].replace(keep_bits=3)})
+    store, exact = build(path, teacher, rows(20)).store, value_of("text 0", 50_000)
+    assert three.stored_bytes == pytest.approx(store.info()["stages"]["s"]["stored_bytes"], rel=0.05)
+    error = np.linalg.norm(store["x"].at(case="c0").numpy() - exact) / np.linalg.norm(exact)
+    assert three.error == pytest.approx(error, rel=0.05) and "--keep-bits 3, off by 2." in str(estimate)
+
+
+def test_the_report_has_what_the_inputs_have_to_say(path, new, capsys):
+    inputs = pf.Inputs(rows(3, c1=None), skip_invalid=True)
+    report = pf.build(path, new(), inputs, workers=0)
+    assert report.built == 2 and len(report.to_json()["invalid"]) == 1
+    assert report.notes[0] in str(report) and report.notes[0] in capsys.readouterr().err
 
 
 def test_a_dry_run_reports_failures_and_a_full_disk(path, new, monkeypatch):

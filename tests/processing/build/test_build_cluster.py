@@ -14,10 +14,11 @@ import dask.config
 import numpy as np
 import psutil
 import pytest
-from distributed import Client, Security
+from distributed import Client, LocalCluster, Security
 from teachers import (
     HERE,
     Awkward,
+    Leaky,
     Scripted,
     assert_holds,
     free_port,
@@ -52,8 +53,8 @@ class Cluster:
     def add_worker(self, *options):
         return self.dask("worker", self.address, "--nthreads", 2, *options)
 
-    def build(self, path, teacher, inputs):
-        return pf.build(path, teacher, inputs, client=self.address, progress=False)
+    def build(self, path, teacher, inputs, **options):
+        return pf.build(path, teacher, inputs, client=self.address, progress=False, **options)
 
     def jobs(self):
         """The builds' plugins on the workers and the scheduler."""
@@ -85,11 +86,6 @@ def shared_cluster(tmp_path_factory):
 def cluster(shared_cluster):
     shared_cluster.client.wait_for_workers(2, timeout=120)
     return shared_cluster
-
-
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "store"
 
 
 @pytest.fixture
@@ -246,6 +242,103 @@ def test_an_input_that_kills_its_worker_fails_alone(cluster, path, diary, fault)
     assert_holds(path, inputs[:10] + inputs[11:])
 
 
+def test_a_hang_fails_its_record_and_a_leak_fails_none(cluster, path, diary):
+    inputs = rows(60, c10="hang", c40="leak")
+    report = cluster.build(path, Scripted(diary, per_shard=60), inputs, timeout=2)
+    assert report.failures == [({"case": "c10"}, "extract passed the timeout of 2 s")] and report.built == 59
+    assert "worker(s) were lost" in str(report)
+    assert_holds(path, inputs[:10] + inputs[11:])
+
+
+def test_the_check_runs_on_a_worker_and_outlives_a_crash(cluster, path, diary):
+    teacher = Leaky(diary, batch_size=2, leak=0.5)
+    teacher.repeatable, teacher.prepare = True, lambda row: os._exit(1) if row["case"] == "c0" else row
+    with pytest.raises(pf.ContractError, match="alone and in a batch"):
+        cluster.build(path, teacher, rows(8))
+    assert not pf.open(path).stages and os.getpid() not in teacher.logged("load")
+    assert len(set(teacher.logged("load"))) == len(teacher.logged("load"))
+
+
+def test_pre_emption_never_counts_against_a_record(cluster, path, diary, background):
+    teacher, inputs = Scripted(diary), rows(1, c0="wait")
+    build = background(cluster.build, path, teacher, inputs)
+    for times in range(4):
+        wait_until(lambda: build.done() or len(teacher.logged("waiting")) > times)  # noqa: B023
+        assert not build.done()
+        os.kill(teacher.logged("waiting")[-1], signal.SIGTERM)
+    (diary / "go").touch()
+    assert build.result().ok and not build.result().notes
+
+
+@pytest.mark.long
+def test_nor_does_the_loss_of_whole_machines(tmp_path, path, diary, background):
+    teacher, inputs = Scripted(diary), rows(1, c0="wait")
+    with new_cluster(tmp_path) as cluster:
+        build = background(cluster.build, path, teacher, inputs)
+        for times in range(5):
+            machine = cluster.add_worker()
+            wait_until(lambda: build.done() or len(teacher.logged("waiting")) > times)  # noqa: B023
+            os.killpg(machine.pid, signal.SIGKILL)
+        (diary / "go").touch()
+        cluster.add_worker()
+        assert build.result().ok
+
+
+@pytest.mark.long
+def test_a_fault_that_outlasts_new_workers_stops_the_build_and_fails_no_record(path, diary):
+    class Expiring(Scripted):
+        def extract(self, batch, records):
+            if len(self.seen()) >= 20:
+                raise RuntimeError("the licence has expired")
+            super().extract(batch, records)
+
+    with pytest.raises(pf.UsageError, match=r"new workers fail.*licence"):
+        pf.build(path, Expiring(diary), rows(100), progress=False)
+    assert len(pf.open(path).done()) == 20 and not pf.open(path).failures()
+
+
+@pytest.mark.long
+def test_a_hang_with_the_gil_fails_its_record_and_loading_does_not_count(path, diary, monkeypatch):
+    monkeypatch.setattr("prefeat.processing.build.dispatch._SILENCE_S", 1)
+
+    class Slow(Scripted):
+        def load(self, device):
+            threading.Event().wait(3)
+
+    report = pf.build(path, Slow(diary), rows(8, c3="hang with the GIL"), timeout=1, progress=False)
+    assert [key for key, _ in report.failures] == [{"case": "c3"}] and report.built == 7
+    assert any("silent" in note and "case='c3'" in note for note in report.notes)
+
+
+def test_an_adaptive_cluster_gets_a_worker_and_grows(path, diary, background, tmp_path):
+    quiet = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "protocol": "tcp"}
+    options = {"worker_dashboard_address": "127.0.0.1:0", "processes": False, "threads_per_worker": 2}
+    options["local_directory"] = tmp_path
+    teacher, inputs = Scripted(diary), [row | {"text": "wait"} for row in rows(200)]
+    with LocalCluster(n_workers=0, **quiet, **options) as pool, Client(pool, set_as_default=False) as client:
+        pool.adapt(maximum=3, interval="100ms")
+        build = background(pf.build, path, teacher, inputs, client=client, progress=False)
+        wait_until(lambda: build.done() or len(teacher.logged("load")) == 3)
+        (diary / "go").touch()
+        assert build.result().built == 200 and len(teacher.logged("load")) == 3
+        wait_until(lambda: not pool.scheduler.tasks)
+
+
+def test_two_builds_at_once_share_the_work(path, diary, tmp_path):
+    teacher, inputs = Scripted(diary), rows(200, c0="wait")
+    command = ("-m", "prefeat", "build", write_table(tmp_path / "in.jsonl", inputs), path, "--workers", 0)
+    command += ("--teacher", "teachers:Scripted", "--set", f"diary={diary}", "--json")
+    with running(*command, stdout=subprocess.PIPE) as first:
+        wait_until(lambda: teacher.logged("waiting"))
+        with running(*command, stdout=subprocess.PIPE) as second:
+            wait_until(lambda: "c199" in teacher.seen())
+            (diary / "go").touch()
+            results = [json.loads(build.communicate()[0]) for build in (first, second)]
+    assert len(teacher.seen()) == 200 == sum(result["built"] for result in results)
+    assert all(result["ok"] for result in results)
+    assert_holds(path, inputs)
+
+
 def test_a_worker_under_a_nanny_commits_on_sigterm(cluster, path, diary, background):
     teacher, inputs = Scripted(diary, per_shard=40), rows(40, c3="wait")
     build = background(cluster.build, path, teacher, inputs)
@@ -279,7 +372,7 @@ def test_workers_die_and_join_late_and_then_the_scheduler_dies(diary, tmp_path, 
             assert build.result().ok and build.result().built == 40
             assert_holds(path, inputs)
         assert len(teacher.logged("load")) == 4
-        assert teacher.seen().count("c0") in (3, 4)  # the new worker may have proved itself on it
+        assert teacher.seen().count("c5") == 3
 
         with dask.config.set({"distributed.comm.timeouts.connect": "5s"}):  # how long a client tries again
             build = start_build(tmp_path / "orphan")

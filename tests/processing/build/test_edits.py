@@ -217,7 +217,7 @@ def test_shards_are_sized_from_real_cells_and_an_outgrown_size_is_pointed_out(tm
     build(tmp_path, rows(4), Tokens())
     assert pf.open(tmp_path).stages["s"].records_per_shard == 64
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("prefeat.processing.build.work._SMALL_SHARDS", 1)
+        patch.setattr("prefeat.processing.build.planning.work._SMALL_SHARDS", 1)
         assert "prefeat repack" in str(build(tmp_path, rows(1100), Tokens(), part=(0, 100)))
 
 

@@ -32,8 +32,8 @@ from prefeat.common.errors import (
 from prefeat.common.fingerprints import FINGERPRINT_BYTES
 from prefeat.common.threads import default_threads, share_work
 from prefeat.processing.build.devices import chosen_device, plain_precision
-from prefeat.processing.build.items import input_fingerprint
-from prefeat.processing.build.plan import BuildPlan
+from prefeat.processing.build.planning.items import input_fingerprint
+from prefeat.processing.build.planning.plan import BuildPlan
 from prefeat.processing.inputs.rows import Rows
 from prefeat.processing.models.video import VideoTeacher
 from prefeat.processing.video.window import has_pyav, is_lasting

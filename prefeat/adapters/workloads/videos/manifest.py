@@ -10,7 +10,7 @@ from typing import Any
 
 from prefeat.common.errors import InputError, LabelError, UsageError
 from prefeat.common.fingerprints import hashed
-from prefeat.processing.build.items import row_fingerprint
+from prefeat.processing.build.planning.items import row_fingerprint
 from prefeat.processing.inputs.columns import USUAL_NAMES
 from prefeat.processing.inputs.raw import loose
 from prefeat.processing.inputs.rows import Inputs, Rows, load_rows

@@ -12,7 +12,7 @@ from prefeat.processing.build.extraction.compare import Comparer
 from prefeat.processing.build.extraction.runner import Mishap
 from prefeat.processing.build.extraction.tasks import Check
 from prefeat.processing.build.extraction.watch import Watch
-from prefeat.processing.build.items import input_fingerprint
+from prefeat.processing.build.planning.items import input_fingerprint
 from prefeat.store import Store, stored_stage
 from prefeat.store.schema import describe
 
@@ -64,7 +64,7 @@ class _Examiner:
             raise self._failed(place, check, worst.detail + allowed)
 
     def _failed(self, place: int, check: tuple[str, str], detail: str) -> ContractError:
-        (what, advice), key = check, self._runner.key(self._watch.items[place].row)
+        (what, advice), key = check, self._runner.job.key(self._watch.items[place].row)
         return ContractError(
             f"the teacher failed its check, so nothing was stored: {what}. "
             f"At {describe(key)}, {detail}. {advice}"

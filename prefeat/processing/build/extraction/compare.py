@@ -10,14 +10,13 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cache
-from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from prefeat.common.arrays import Array, is_float
 from prefeat.processing.build.extraction.runner import Runner
-from prefeat.processing.build.items import Item
+from prefeat.processing.build.planning.items import Item
 from prefeat.store import Store
 from prefeat.store.schema import ENCODED, Key, describe
 
@@ -83,17 +82,16 @@ class Comparer:
         return _Habits(bool(products & {torch.bfloat16, torch.float16}), states() != before)
 
     def _compare(self, old: Store, new: Store, item: Item, tolerance: float, rough: bool) -> list[Difference]:
-        key, labels, fields = (
-            self._runner.key(item.row),
-            self._runner.job.labels,
-            self._runner.teacher.stage.fields,
-        )
+        job = self._runner.job
+        key, fields = job.key(item.row), job.teacher.stage.fields
         found = []
         for name, field in fields.items():
-            inner = new[name].inner_dims
+            cells = job.cells(name)
+            # The least noise moves some values by a whole step of the rounding, and of a few values all.
+            step = 0 if field.keep_bits is None else 2.0**-field.keep_bits
+            allowed = tolerance + (step if math.prod(field.sizes) < _FEW_VALUES else step / 2)
             twins = [x for x, other in fields.items() if (other.dims, other.axes) == (field.dims, field.axes)]
             scores = next((x for x in twins if "float" in fields[x].dtype), None)
-            cells = [dict(zip(inner, at, strict=True)) for at in product(*(labels[dim] for dim in inner))]
             errors = [_error(old, new, name, scores, key | cell, tolerance, rough) for cell in cells]
             error, cell = max(zip(errors, cells, strict=True), key=lambda pair: pair[0])
             where = f"field {name!r}" + (f" at {describe(cell)}" if cell else "")
@@ -101,7 +99,7 @@ class Comparer:
                 detail = f"{where} has another shape, text or pattern of NaN and Inf"
                 found.append(Difference(key, name, None, detail))
             else:
-                found.append(Difference(key, name, error, f"{where} is off by {error:.2g}", tolerance))
+                found.append(Difference(key, name, error, f"{where} is off by {error:.2g}", allowed))
         return found
 
 

@@ -103,7 +103,7 @@ class Extractor:
                     self._running -= 1
                     self._idle.notify_all()
         if isinstance(watch.error, Restart) and watch.tally.in_hand:
-            names = self.runner.name([task.items[place] for place in watch.tally.in_hand])
+            names = self.runner.job.name([task.items[place] for place in watch.tally.in_hand])
             raise Restart(f"{watch.error}, at or before:{names}") from watch.error
         if watch.error:
             raise watch.error

@@ -18,9 +18,9 @@ from prefeat.processing.build.extraction.batches import Budget, Entry, by_group,
 from prefeat.processing.build.extraction.runner import ABANDONED, Mishap
 from prefeat.processing.build.extraction.tasks import Restart, Tally, Task
 from prefeat.processing.build.extraction.watch import Watch
-from prefeat.processing.build.items import Item
+from prefeat.processing.build.planning.items import Item
 from prefeat.processing.teacher import Row
-from prefeat.store import Record, StoredStage, Writer
+from prefeat.store import Record, StoredStage, Writer, at_once
 from prefeat.store.schema import MAX_REASON_CHARACTERS, Binding, RecordState, Status
 
 _ANNOUNCE_EVERY_S = 0.25
@@ -35,7 +35,7 @@ class Bench:
     threads: int
     budget: Budget
     sound: Item | None = None
-    """The last record that was built here."""
+    """The first record that was built here. The last may be the very one that broke the process."""
     heaviest: Sequence[Item] = ()
     heaviest_cost: int = 0
     """The costliest batch that has fitted here."""
@@ -194,7 +194,8 @@ class RecordMaker:
 
     def _attempt(self, batch: Sequence[Prepared]) -> Mishap | None:
         entries, bench = [prepared.entry for prepared in batch], self._bench
-        records = [self._begin(prepared) for prepared in batch]
+        with at_once(self._writer):
+            records = [self._begin(prepared) for prepared in batch]
         with self._watch.timing("extract", [entry.place for entry in entries]):
             mishap = self._runner.extract([prepared.value for prepared in batch], records)
         if mishap:
@@ -230,7 +231,8 @@ class RecordMaker:
                 self._settled[place] = prepared.binding.fingerprint
                 tally.built, tally.raw_bytes = tally.built + 1, tally.raw_bytes + record.raw_bytes
                 if record.raw_bytes:  # else the teacher may have ended it itself
-                    tally.sound, self._bench.sound = place, self._task.items[place]
+                    tally.sound = place if tally.sound is None else tally.sound
+                    self._bench.sound = self._bench.sound or self._task.items[place]
         if tally.built == built:
             return doubted
         self._fail(doubted)
@@ -261,7 +263,7 @@ class RecordMaker:
             self._doubted = []
 
     def _sound(self) -> list[Item]:
-        sound = self._bench.sound or self._task.sound
+        sound = self._task.sound or self._bench.sound
         return [sound] if sound else []
 
     def _require_health(self, suspects: Sequence[int], proof: Sequence[Item]) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import sys
-import tempfile
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -14,19 +13,18 @@ from typing import Any, NamedTuple
 from prefeat.common.errors import ContractError, DamageError, PrefeatError, StorageError, UsageError
 from prefeat.processing.build import devices
 from prefeat.processing.build.extraction.tasks import Job, Restart
-from prefeat.processing.build.items import Item
-from prefeat.processing.teacher import Row
+from prefeat.processing.build.planning.items import Item
 from prefeat.store import (
     Record,
     Store,
     add_stage,
     begin_record,
-    create,
     put_batch,
+    scratch_store,
     stage_writer,
     stored_stage,
 )
-from prefeat.store.schema import Key, Status, describe_some
+from prefeat.store.schema import Status
 
 ABANDONED = "the teacher abandoned it"
 _NO_FAULT_OF_THE_RECORD = (ContractError, DamageError, StorageError, Restart)
@@ -40,7 +38,7 @@ class Mishap(NamedTuple):
 
 
 class Runner:
-    """All but `mishap` and `key` belong to the teacher's thread."""
+    """All but `mishap` belong to the teacher's thread."""
 
     def __init__(self, job: Job) -> None:
         self.job, self.teacher, self.device = job, job.teacher, devices.chosen_device(job.device)
@@ -66,13 +64,6 @@ class Runner:
     def close(self) -> None:
         self._undo.close()
 
-    def key(self, row: Row) -> Key:
-        return {dim: row[dim] for dim in self.teacher.stage.per}
-
-    def name(self, items: Sequence[Item]) -> str:
-        """Their keys, for the end of a message."""
-        return describe_some([self.key(item.row) for item in items[:10]], len(items))
-
     def mishap(self, error: Exception) -> Mishap:
         """Raises the error instead, if it is the store's or the GPU's."""
         if isinstance(error, _NO_FAULT_OF_THE_RECORD):
@@ -95,10 +86,9 @@ class Runner:
     @contextmanager
     def scratch(self, items: Sequence[Item]) -> Iterator[tuple[Store, list[Item]]]:
         """A temporary store of the teacher's stage, and the items with their positions in it."""
-        stage, keys = self.teacher.stage, [self.key(item.row) for item in items]
+        stage, keys = self.teacher.stage, [self.job.key(item.row) for item in items]
         labels = {dim: list(dict.fromkeys(key[dim] for key in keys)) for dim in stage.per}
-        with tempfile.TemporaryDirectory(prefix="prefeat-") as folder:
-            store = create(folder, {**self.job.labels, **labels})
+        with scratch_store({**self.job.labels, **labels}) as store:
             stored = add_stage(store, stage.replace(records_per_shard=1))
             places = [stored.positions(key.values()) for key in keys]
             yield store, [Item(at, item.row) for at, item in zip(places, items, strict=True)]

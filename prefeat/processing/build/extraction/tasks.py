@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import product
 
 from prefeat.common.errors import PrefeatError
-from prefeat.processing.build.items import Item
-from prefeat.processing.build.plan import BuildPlan
-from prefeat.processing.teacher import Teacher
-from prefeat.store.schema import Label
+from prefeat.processing.build.planning.items import Item
+from prefeat.processing.build.planning.plan import BuildPlan
+from prefeat.processing.teacher import Row, Teacher
+from prefeat.store.schema import Key, Label, describe_some
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,18 @@ class Job:
         inner = {dim for field in plan.stage.fields.values() for dim in field.dims} - set(plan.stage.per)
         return cls(plan.teacher, {dim: plan.labels(dim) for dim in sorted(inner)}, device, timeout_s)
 
+    def key(self, row: Row) -> Key:
+        return {dim: row[dim] for dim in self.teacher.stage.per}
+
+    def cells(self, field: str) -> list[Key]:
+        """The labels of each of a field's cells in one record."""
+        inner = [dim for dim in self.teacher.stage.fields[field].dims if dim in self.labels]
+        return [dict(zip(inner, at, strict=True)) for at in product(*(self.labels[dim] for dim in inner))]
+
+    def name(self, items: Sequence[Item]) -> str:
+        """Their keys, for the end of a message."""
+        return describe_some([self.key(item.row) for item in items[:10]], len(items))
+
 
 @dataclass(frozen=True)
 class Task:
@@ -39,9 +52,8 @@ class Task:
     """Give up after this many failures, if no record has been built."""
     sound: Item | None = None
     """A record that the teacher is known to make. A process that fails on it is at fault itself."""
-    deaths: int = 0
     seconds: float = 0
-    """How many workers the build has lost, and in what time. They set how often to commit."""
+    """How long the build has run."""
 
 
 @dataclass(frozen=True)

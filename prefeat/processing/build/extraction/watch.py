@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from prefeat.processing.build.extraction.runner import Runner
 from prefeat.processing.build.extraction.tasks import Announce, Overdue, Restart, Tally, Task
-from prefeat.processing.build.items import Item
+from prefeat.processing.build.planning.items import Item
 
 _TICK_S = 0.1
 _SLOW_S, _FIRST_SLOW_S = 10, 60
@@ -20,6 +20,8 @@ _SLOW_TIMES = 10
 _CALM_COMMIT_S, _LATEST_COMMIT_S = 5, 120
 _WASTE = 0.04
 """The share of the time that commits may take, and of the work that deaths may undo."""
+_WORRIED_WASTE = 0.25
+"""Commits run beside the teacher, so they may take more once workers do die."""
 
 
 class Pace:
@@ -29,6 +31,8 @@ class Pace:
         self.timeout_s = timeout_s
         self.recent: defaultdict[str, deque[float]] = defaultdict(lambda: deque(maxlen=32))
         self.commit_s = 0.0
+        self.deaths = 0
+        """How many workers the build has lost."""
 
     def usual(self, method: str) -> float | None:
         return statistics.median(recent) if (recent := list(self.recent[method])) else None
@@ -114,7 +118,7 @@ class Watch:
             slow = taken > (_FIRST_SLOW_S if usual is None else max(_SLOW_S, _SLOW_TIMES * usual))
             if slow and call.places and not call.named:
                 call.named, others = True, "" if usual is None else f", where others took {usual:.2g} s,"
-                names = self.runner.name([self.items[place] for place in call.places])
+                names = self.runner.job.name([self.items[place] for place in call.places])
                 with self._lock:
                     self.tally.slow.append(f"{call.method} has taken {taken:.0f} s so far{others} on:{names}")
                     self.announce(self.tally.in_hand)
@@ -122,20 +126,21 @@ class Watch:
     def commit_on_time(self, task: Task, flush: Callable[[], None]) -> None:
         """The oftener workers die, the oftener to commit. A young build cannot know yet, so it is wary."""
         began = waiting_since = time.monotonic()
-        committed = 0
+        pace, committed = self._pace, 0
 
         def look() -> None:
             nonlocal committed, waiting_since
             now, built = time.monotonic(), self.tally.built
-            between_deaths = (task.seconds + now - began) / (task.deaths + 1)
-            wait = max(
-                _WASTE * between_deaths, self._pace.commit_s / _WASTE, 0 if task.deaths else _CALM_COMMIT_S
+            between_deaths = (task.seconds + now - began) / (pace.deaths + 1)
+            least = (
+                pace.commit_s / _WORRIED_WASTE if pace.deaths else max(_CALM_COMMIT_S, pace.commit_s / _WASTE)
             )
+            wait = max(least, _WASTE * between_deaths)
             if built == committed:
                 waiting_since = now
             elif now - waiting_since > min(wait, _LATEST_COMMIT_S):
                 flush()
                 committed, waiting_since = built, time.monotonic()
-                self._pace.commit_s = waiting_since - now
+                pace.commit_s = waiting_since - now
 
         self.every_tick(look)

@@ -11,7 +11,7 @@ from prefeat.common.arrays import Array, Shape, shared
 from prefeat.common.errors import InputError, MissingError, StaleError
 from prefeat.common.progress import progress_bar
 from prefeat.common.threads import default_threads, map_in_threads
-from prefeat.processing.build.plan import BuildPlan
+from prefeat.processing.build.planning.plan import BuildPlan
 from prefeat.store import Store, StoredStage, copy_record, mark_dropped, shard_order, stage_writer, wanted
 from prefeat.store.schema import FILE_SOURCE, Binding, Status, describe_some
 

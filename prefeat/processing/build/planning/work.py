@@ -17,9 +17,9 @@ import numpy as np
 from prefeat.common.arrays import Array
 from prefeat.common.errors import LabelError, UsageError
 from prefeat.common.fingerprints import cache_folder
-from prefeat.processing.build.items import Item
-from prefeat.processing.build.plan import BuildPlan
-from prefeat.processing.build.removed import Removed
+from prefeat.processing.build.planning.items import Item
+from prefeat.processing.build.planning.plan import BuildPlan
+from prefeat.processing.build.planning.removed import Removed
 from prefeat.store import (
     StageLayout,
     Store,

@@ -12,8 +12,8 @@ from prefeat.common.arguments import check_count
 from prefeat.common.arrays import Array
 from prefeat.common.errors import UsageError
 from prefeat.common.threads import default_threads
-from prefeat.processing.build.items import Item, input_fingerprint
-from prefeat.processing.build.labels import RowLabels
+from prefeat.processing.build.planning.items import Item, input_fingerprint
+from prefeat.processing.build.planning.labels import RowLabels
 from prefeat.processing.inputs import Inputs, Rows, load_rows, peek
 from prefeat.processing.teacher import Row, Teacher
 from prefeat.store import (
