@@ -44,13 +44,9 @@ def prefeat(*arguments: object) -> int:
     return subprocess.run([sys.executable, "-m", *words]).returncode
 
 
-def sample(store, case):
-    return {"early": store["hidden"].at(case=case, block=3), "late": store["hidden"].at(case=case, block=7)}
-
-
 def train(store: pf.Store) -> list[float]:
     """Teach a small network to stand in for blocks 4 to 7. Returns each epoch's loss."""
-    data = pf.Dataset(store, sample, store.done())
+    data = pf.Dataset(store, {"early": store["hidden"].at(block=3), "late": store["hidden"].at(block=7)})
     loader = pf.Loader(data, pf.Sampler(data, batch_size=1, seed=0))
     torch.manual_seed(0)
     width = store["hidden"].shape[-1]

@@ -1,4 +1,4 @@
-"""prefeat beside its peers, in one run. It takes about 15 minutes, 35 GB of disk and 8 GB of memory."""
+"""prefeat beside its peers, in one run. It takes about 20 minutes, 35 GB of disk and 8 GB of memory."""
 
 import argparse
 import json
@@ -11,6 +11,9 @@ PARTS = {
     "large": "large:run",
     "ragged": "small:run_ragged",
     "pooled": "small:run_pooled",
+    "tokens": "tokens:run",
+    "busy": "busy:run",
+    "beyond": "beyond:run",
     "writes": "writes:run",
     "opening": "opening:run",
     "training": "training:run",

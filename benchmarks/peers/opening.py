@@ -4,7 +4,7 @@ import json
 
 import orjson
 from harness import medians, print_table, seconds
-from small import sample, write_prefeat
+from small import write_prefeat
 
 import prefeat as pf
 
@@ -22,7 +22,7 @@ def run(scratch, rounds):
 
     def first_batch():
         store = pf.open(scratch / "store")
-        data = pf.Dataset(store, sample, store.keys())
+        data = pf.Dataset(store)
         return store, next(iter(pf.Loader(data, pf.Sampler(data, batch_size=256))))
 
     def parse(loads, mode):

@@ -14,10 +14,6 @@ from safetensors.torch import load, load_file, save_file
 import prefeat as pf
 
 
-def sample(store, case):
-    return {"x": store["x"].at(case=case)}
-
-
 def write_prefeat(folder, axes, shapes, *, compress=True, labels=None):
     store = pf.create(folder, {"case": labels or range(len(shapes))})
     stage = pf.Stage("s", per="case", fields={"x": pf.Field("case", axes, "bfloat16")}, compress=compress)
@@ -39,7 +35,7 @@ def contenders(scratch, axes, shapes):
     for name, compress in [("prefeat", True), ("prefeat, raw", False)]:
         write_prefeat(scratch / name, axes, shapes, compress=compress)
         store = pf.open(scratch / name)
-        yield Contender(name, scratch / name, prefeat_loader(pf.Dataset(store, sample, store.keys()), names))
+        yield Contender(name, scratch / name, prefeat_loader(pf.Dataset(store), names))
 
     folder = scratch / "safetensors"
     folder.mkdir()

@@ -21,7 +21,7 @@ from prefeat.store.format.layout import StageLayout
 from prefeat.store.read.keys import Keys, addition_of
 from prefeat.store.read.picks import WHOLE, Picks
 from prefeat.store.read.plan import Stack
-from prefeat.store.read.run import Plan, run_plans
+from prefeat.store.read.run import Plan, reading_past_cache, run_plans
 from prefeat.store.read.views import (
     StoredField,
     Template,
@@ -103,6 +103,7 @@ __all__ = [  # noqa: RUF022 - in groups
     "describe_cell",
     "first_view",
     "pick_views",
+    "reading_past_cache",
     "run_plans",
     "stack_views",
     "view_at",

@@ -9,11 +9,14 @@ from typing import Any
 from prefeat.adapters.torch.buffers import Allocate, BufferPool
 from prefeat.adapters.torch.dataset import Dataset, parts_of
 from prefeat.adapters.torch.epochs import Epochs, FixedBatches, skip_to
+from prefeat.adapters.torch.memory import exceeds_memory
+from prefeat.adapters.torch.sampler import Sampler
 from prefeat.adapters.torch.transfer import Device, Transfer
 from prefeat.common.arguments import check_count
 from prefeat.common.arrays import ceil_div
 from prefeat.common.errors import UsageError
 from prefeat.common.threads import default_threads, map_ahead, own_pool
+from prefeat.store import reading_past_cache
 
 
 class Loader:
@@ -60,6 +63,8 @@ class Loader:
         self.prefetch = ahead if prefetch is None else check_count(prefetch, "prefetch")
         self._transfer = Transfer(device)
         self._buffers = BufferPool()
+        repeats_soon = isinstance(sampler, Sampler) and sampler.locality is not None
+        self._past_cache = not repeats_soon and exceeds_memory(data)
 
     def __len__(self) -> int:
         return len(self.sampler)
@@ -87,6 +92,8 @@ class Loader:
             return _BatchesByStep(self)
         if name == "batch_sampler":
             return _StepNumbers(self)
+        if name == "prefetch_factor":
+            return None
         if name == "collate_fn":
             return operator.itemgetter(0)
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
@@ -99,7 +106,8 @@ class Loader:
         return self.data.batch(job, allocate=allocate, threads=ceil_div(self.threads, self.prefetch))
 
     def _read(self, job: Any) -> Callable[[], Any]:
-        batch = self._make(job, self._transfer.allocate or self._buffers.for_batch())
+        with reading_past_cache(self._past_cache):
+            batch = self._make(job, self._transfer.allocate or self._buffers.for_batch())
         return self._transfer.start(self.collate(batch) if self.collate else batch)
 
     def __iter__(self) -> Iterator[Any]:

@@ -66,8 +66,8 @@ class Sampler(Epochs):
         super().__init__(data, Ranks(rank, world_size), sizes, max_tokens)
         lengths = None if by_length is False and max_tokens is None else _lengths(data, by_length, max_tokens)
         records = None if locality is None else record_codes(data)
-        locality = None if locality is None else check_count(locality, "locality")
-        self._recipe = Recipe(groups.codes, lengths, records, locality, shuffle, drop_last)
+        self.locality = None if locality is None else check_count(locality, "locality")
+        self._recipe = Recipe(groups.codes, lengths, records, self.locality, shuffle, drop_last)
         self._drawn: tuple[Any, Steps] | None = None
         self._checked: StepSize | None = None
         size = StepSize(1, sizes, max_tokens)

@@ -31,7 +31,7 @@ from prefeat.common.arguments import check_count
 from prefeat.common.arrays import Array, from_torch
 from prefeat.common.errors import StaleError, UsageError
 from prefeat.common.threads import MAX_THREADS, shared_pool
-from prefeat.store import WHOLE, Picks, Stack, run_plans
+from prefeat.store import WHOLE, Picks, Stack, reading_past_cache, run_plans
 from prefeat.store.schema import ENCODED
 
 _INDEX_BYTES = 16
@@ -138,7 +138,8 @@ class TokenLoader(Loader):
             rest = {name: values for name, values in gathered.items() if name not in rows}
             return rows, read_batch(rest, uneven_in(self.data), allocate, self.threads)
 
-        rows, others = recently(read)
+        with reading_past_cache(self._past_cache):
+            rows, others = recently(read)
         for name, values in others.items():
             listed = isinstance(values, list)
             others[name] = np.fromiter(values, object, len(values)) if listed else from_torch(values)

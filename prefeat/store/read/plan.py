@@ -101,10 +101,6 @@ class Stack:
         constant = tuple(place for place, dim in enumerate(kept, 1) if dim not in varying)
         return np.asarray(self.lengths().max(axis=constant, initial=0)) if constant else self.lengths()
 
-    @property
-    def cells(self) -> Array:
-        return self.present().reshape(-1)
-
     def present(self) -> Array:
         """bool [view, *kept dimensions]: whether each cell has data."""
         return self._by_view([cells.present for cells in self._found])

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import itertools
+import os
 import threading
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple, NoReturn
@@ -18,11 +20,16 @@ from prefeat.store.read import native
 from prefeat.store.read.cells import Cells
 from prefeat.store.read.rows import IN_MEMORY, PADDING, PAGE_BYTES, RUN_BYTES, Outcome
 from prefeat.store.storage.file import File
+from prefeat.store.storage.local import LocalFile
 
 _WAVE_BYTES = 256 << 20
 """How much is asked of the storage ahead of decoding."""
 _SHARE_BYTES = 1 << 20
 """The least that is worth another thread, and what Python fetches at a time."""
+_UNCACHED_TILE_BYTES = 128 << 10
+"""Smaller tiles need more requests under way than there are threads, which only the page cache gives."""
+_UNCACHED_SHARE_BYTES = 16 << 20
+_UNCACHED_THREADS = 4
 
 _PROBLEMS = {
     Outcome.BAD_HEADER: "has a tile that cannot be decoded (the frame's sizes are not those of the tile)",
@@ -88,11 +95,34 @@ class _Fetch(NamedTuple):
     """A share, with a request for each tile if Python has to fetch them."""
 
     share: _Share
-    requests: list[_Request] | None
+    requests: list[_Request] | None = None
+    uncached: bool = False
+
+
+class _Mode(threading.local):
+    past_cache = False
+
+
+_mode = _Mode()
+
+
+@contextmanager
+def reading_past_cache(chosen: bool) -> Iterator[None]:
+    """Have this thread's reads of large tiles go straight to the disk, where the system allows that.
+
+    For data that will be gone from the page cache before it is needed again, filling it costs more than the
+    disk does.
+    """
+    before, _mode.past_cache = _mode.past_cache, chosen and hasattr(os, "O_DIRECT")
+    try:
+        yield
+    finally:
+        _mode.past_cache = before
 
 
 def run_plans(plans: Sequence[Plan], threads: int) -> None:
     """Fill the plans' outputs. A thread leaves the GIL once a plan, unless Python fetches its tiles."""
+    threads = max(threads, _UNCACHED_THREADS) if _mode.past_cache else threads
     for wave, size in _waves(plans):
         even = max(_SHARE_BYTES, ceil_div(size, threads)) if threads > 1 else size
         share_work(_run, [fetch for share in wave for fetch in _announce(share, even)], threads)
@@ -112,9 +142,15 @@ def _waves(plans: Sequence[Plan]) -> Iterator[tuple[list[_Share], int]]:
 def _announce(share: _Share, limit_bytes: int) -> list[_Fetch]:
     """Tell the storage which tiles are coming, and cut them up for the threads."""
     if share.plan.by_descriptor:
+        if _mode.past_cache and share.stored_bytes >= _UNCACHED_TILE_BYTES * np.count_nonzero(
+            share.reads["size"]
+        ):
+            return [
+                _Fetch(part, uncached=True) for part in share.split(min(limit_bytes, _UNCACHED_SHARE_BYTES))
+            ]
         if len(share.rows) > 1 and not native.is_cached(share.reads):
             native.advise(share.reads)
-        return [_Fetch(part, None) for part in share.split(limit_bytes)]
+        return [_Fetch(part) for part in share.split(limit_bytes)]
     fetches = [_Fetch(part, _requests(part)) for part in share.split(_SHARE_BYTES)]
     requests = [request for fetch in fetches for request in fetch.requests or ()]
     held = share.plan.cells.field.stage.storage.prefetch(requests)
@@ -151,19 +187,34 @@ _workspace = cache(_Workspace)
 
 def _run(fetch: _Fetch) -> None:
     (plan, rows, _), reads, layout = fetch.share, fetch.share.reads, fetch.share.plan.cells.field.layout
+    align = 1
+    _held: object
     if fetch.requests is not None:
         reads, _held = _fetch(fetch.share, fetch.requests)
+    elif fetch.uncached:
+        with suppress(OSError):  # not every file system allows it
+            (reads, _held), align = _open_uncached(reads), PAGE_BYTES
     space = _workspace()
     scratch = space.scratch(2 * layout.tile_bytes + max(plan.largest_bytes, RUN_BYTES) + 3 * PAGE_BYTES)
     form = layout.compress, layout.dtype.itemsize, plan.fill
     outcome, at = native.run(
-        reads, plan.cells.boxes, plan.axes, plan.targets, *form, 1, scratch, space.decoder
+        reads, plan.cells.boxes, plan.axes, plan.targets, *form, align, scratch, space.decoder
     )
     if outcome == Outcome.UNREAD:  # Python's own read tells why
         for share in _Share(plan, rows[at:], int(reads["size"][at:].sum())).split(_SHARE_BYTES):
             _run(_Fetch(share, _requests(share)))
     elif outcome != Outcome.DONE:
         plan.doubt(rows[at], _PROBLEMS.get(Outcome(outcome), BAD_TILE))
+
+
+def _open_uncached(reads: Array) -> tuple[Array, list[LocalFile]]:
+    """The reads, from the very same files opened again, and those."""
+    reads, files, tiles = reads.copy(), [], reads["tile"] != PADDING
+    descriptors, which = np.unique(reads["descriptor"][tiles], return_inverse=True)
+    for descriptor in descriptors.tolist():
+        files.append(LocalFile(os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY | os.O_DIRECT)))
+    reads["descriptor"][tiles] = np.array([file.descriptor for file in files], np.int64)[which]
+    return reads, files
 
 
 def _fetch(share: _Share, requests: Sequence[_Request]) -> tuple[Array, memoryview]:

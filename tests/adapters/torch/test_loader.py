@@ -1,4 +1,6 @@
+import fcntl
 import gc
+import os
 import threading
 from pathlib import Path
 
@@ -10,6 +12,7 @@ from stores import noise, write_cells
 from torch.utils.data import DataLoader
 
 import prefeat as pf
+from prefeat.adapters.torch import memory
 from prefeat.common.arrays import to_torch
 from prefeat.store.read import native
 
@@ -230,3 +233,31 @@ def test_every_thread_decodes_at_once(tmp_path, monkeypatch):
     meeting, run = threading.Barrier(32), native.run
     monkeypatch.setattr(native, "run", lambda *arguments: (meeting.wait(60), run(*arguments))[1])
     assert len(list(pf.Loader(pf.Dataset(store), [range(16)] * 2, threads=32))) == 2
+
+
+@pytest.mark.parametrize("compress", [True, False])
+def test_what_exceeds_memory_is_read_past_the_page_cache(tmp_path, monkeypatch, compress):
+    cells = [noise((300 + case, 999), seed=case) for case in range(6)]
+    data = pf.Dataset(write_cells(tmp_path, cells, {"token": pf.Ragged(400), "n": 999}, compress=compress))
+    flags, run = set(), native.run
+
+    def spy(reads, *rest):
+        descriptors = reads["descriptor"][reads["size"] > 0].tolist()
+        flags.update(bool(fcntl.fcntl(x, fcntl.F_GETFL) & os.O_DIRECT) for x in descriptors)
+        return run(reads, *rest)
+
+    def uncached(room_bytes, **options):
+        monkeypatch.setattr("prefeat.adapters.torch.memory.cache_room_bytes", lambda: room_bytes)
+        flags.clear()
+        (batch,) = pf.Loader(data, pf.Sampler(data, batch_size=6, shuffle=False, **options))
+        assert torch.equal(batch["x"][batch["x_mask"]], to_torch(np.concatenate(cells)))
+        return flags
+
+    try:
+        os.close(os.open(tmp_path / "zarr.json", os.O_RDONLY | os.O_DIRECT))
+    except (AttributeError, OSError):
+        pytest.skip("this file system has no direct reads")
+    assert memory.cache_room_bytes() <= psutil.virtual_memory().total
+    monkeypatch.setattr(native, "run", spy)
+    assert uncached(1 << 20) == {True}
+    assert uncached(1 << 30) == uncached(1 << 20, locality=2) == {False}
