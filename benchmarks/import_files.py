@@ -67,6 +67,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--files", type=int, default=20_000)
     parser.add_argument("--repeats", type=int, default=3, help="the best counts")
+    parser.add_argument("--only", default="", help="text in the titles of the kinds to run")
     parser.add_argument("--baseline", type=Path)
     parser.add_argument("--folder", help="where to put the files and stores")
     args = parser.parse_args()
@@ -83,6 +84,8 @@ def main():
         ("safetensors of 4 to 19 rows of 64", write_safetensors, matrices),
         ("the same as decisions, with a manifest", write_decisions, matrices),
     ]:
+        if args.only not in title:
+            continue
         with tempfile.TemporaryDirectory(dir=args.folder) as scratch:
             source, store = Path(scratch, "files"), Path(scratch, "store")
             source.mkdir()

@@ -41,7 +41,6 @@ from prefeat.store.tables.joins import Join, find_joins
 from prefeat.store.tables.table import Table
 from prefeat.store.write.batches import put_batch
 from prefeat.store.write.copying import copy_record
-from prefeat.store.write.many import put_records
 from prefeat.store.write.pending import find_stale, in_part, shard_order, stale_error
 from prefeat.store.write.record import Record
 from prefeat.store.write.rounding import Rounding, try_roundings
@@ -81,7 +80,6 @@ __all__ = [  # noqa: RUF022 - in groups
     "find_joins",
     "mark_dropped",
     "put_batch",
-    "put_records",
     "Rounding",
     "try_roundings",
     "wanted",

@@ -87,6 +87,23 @@ def test_many_shards_become_few_without_encoding_again(tmp_path, target, monkeyp
         assert writer.missing() == []
 
 
+def test_tiny_records_of_fixed_shape_are_copied_together(tmp_path, target, monkeypatch):
+    stage = pf.Stage("s", per="case", fields={"score": FIELDS["score"]}, records_per_shard=4)
+    for name, cases in {"a": range(0, 12, 2), "b": range(1, 12, 2)}.items():
+        store = pf.create(tmp_path / name, {"case": cases, "block": BLOCKS[:: 1 if name == "a" else -1]})
+        with store.writer(stage, inputs=lambda case: case) as writer:
+            for key in writer.missing():
+                with writer.record(**key) as record:
+                    for block in BLOCKS:
+                        record.put("score", 100 * key["case"] + block, block=block)
+    monkeypatch.delattr("prefeat.processing.repack.copying.copy_record")
+    pf.repack([tmp_path / "a", tmp_path / "b"], target, select={"block": [3, 11]}, records_per_shard=4)
+    found = pf.open(target)["score"].at(case=range(12), block=[3, 11]).numpy()
+    assert found.tolist() == [[100 * case + block for case in range(12)] for block in (3, 11)]
+    with pf.open(target).writer(stage, inputs=lambda case: case) as writer:
+        assert writer.missing() == []
+
+
 def test_stores_are_merged_with_all_their_stages(tmp_path, target):
     first, second = write(tmp_path / "a", [5, 1, 2]), write(tmp_path / "b", [2, 9], blocks=BLOCKS[::-1])
     for store, views in [(first, ["x", "y"]), (second, ["y", "x"])]:

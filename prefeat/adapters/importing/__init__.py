@@ -112,7 +112,8 @@ def import_files(
         else:
             plan = _plan_file(root, layout, options, report)
     if earlier or any(not record.problem for _, records in plan.stages for record in records):
-        write_plan(plan, store, report, refresh=refresh, client=client, progress=progress)
+        with _frozen():
+            write_plan(plan, store, report, refresh=refresh, client=client, progress=progress)
     else:
         report.problems += [record.left_out(x) for x, records in plan.stages for record in records]
     if not report.stages:
@@ -128,11 +129,20 @@ def _without_gc() -> Iterator[None]:
     try:
         yield
     finally:
-        if not gc.get_freeze_count():  # this makes them old without a look at them
-            gc.freeze()
-            gc.unfreeze()
         if was_on:
             gc.enable()
+
+
+@contextmanager
+def _frozen() -> Iterator[None]:
+    """Have the collector pass over what exists now, unless the caller keeps objects frozen itself."""
+    if is_ours := not gc.get_freeze_count():
+        gc.freeze()
+    try:
+        yield
+    finally:
+        if is_ours:
+            gc.unfreeze()
 
 
 def _allow(options: Options, allowed: Sequence[str], what: str) -> None:

@@ -7,7 +7,7 @@ import os
 import secrets
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from functools import partial
 from math import prod
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -27,11 +27,12 @@ from prefeat.store import (
     View,
     Writer,
     add_stage,
+    at_once,
     begin_record,
     create,
     find_labels,
     keep_table,
-    put_records,
+    put_batch,
     stage_writer,
     stored_stage,
 )
@@ -55,8 +56,8 @@ if TYPE_CHECKING:
 _MAX_TASKS = 2048
 _JOIN = "Import into a new store, which `prefeat repack` can join with this one"
 _SAMPLED_RECORDS = 256
-_CELLS_TOGETHER = 512
-_TINY_ITEMS = 1 << 14
+_RECORDS_TOGETHER = 128
+_TINY_ITEMS = 1 << 15
 _IMPORTED, _KEPT = "imported", "kept"
 _ALLOW_NONFINITE = "give --allow-nonfinite, and a new store if this one has any record"
 
@@ -249,8 +250,7 @@ def _tasks(store: Store, stage: Stage, records: Sequence[PlannedRecord]) -> list
 
 def _import_task(run: _Run, records: Task) -> list[tuple[Labels, str]]:
     """Each record's key, with "imported", "kept" or why it was left out."""
-    sizes = (prod(cell.shape) for record in records.values() for cell in record.cells.values())
-    is_tiny = max(sizes, default=0) <= _TINY_ITEMS
+    is_tiny = all(sum(prod(cell.shape) for cell in x.cells.values()) <= _TINY_ITEMS for x in records.values())
     with Handles() as handles, stage_writer(run.store, run.stage) as writer:
         importer = _Importer(run, writer, handles)
         states = dict(zip(records, stored_stage(run.store, run.stage).states(records), strict=True))
@@ -283,29 +283,33 @@ class _Importer:
         ]
 
     def take_together(self, records: Task) -> Iterator[Positions]:
-        """Write new records in runs, where their shapes are fixed. A run with any fault is left to `take`."""
-        layout, step = self._stored.layout, ceil_div(_CELLS_TOGETHER, len(self._cells))
+        """Write new records that have every cell, in runs. A run with any fault is left to `take`."""
+        if any(layout.ragged and layout.inner for layout in self._stored.layout.fields.values()):
+            return
         needed = {(name, labels) for name, labels, _ in self._cells}
         whole = (at for at, x in records.items() if not x.problem and x.cells.keys() >= needed)
-        for _, shard in itertools.groupby(() if layout.lengths else whole, lambda at: layout.locate(at)[0]):
-            while run := list(itertools.islice(shard, step)):
-                with suppress(InputError, RefusedError):
-                    self._put_together(run, [records[at] for at in run])
-                    yield from run
+        while run := {at: records[at] for at in itertools.islice(whole, _RECORDS_TOGETHER)}:
+            with suppress(InputError, RefusedError):
+                self._put_together(run)
+                yield from run
 
-    def _put_together(self, positions: Sequence[Positions], records: Sequence[PlannedRecord]) -> None:
+    def _put_together(self, records: Task) -> None:
         if self._run.token in _stopped:
             raise _Stopped
         fields = self._stored.layout.fields
-        cells: dict[str, list[Array]] = {name: [] for name in fields}
-        for record in records:
+        cells: dict[str, list[Any]] = {name: [] for name in fields}
+        for record in records.values():  # one by one, since a file often has all cells of one
             for name, labels, _ in self._cells:
                 cells[name].append(record.cells[name, labels].read(self._handles))
-        values = {
-            name: np.array(cells[name]).reshape(len(records), *x.inner_shape, *x.sizes)
-            for name, x in fields.items()
-        }
-        put_records(self._writer, positions, [_binding(record) for record in records], values)
+        with ExitStack() as ending:
+            with at_once(self._writer):
+                written = [
+                    ending.enter_context(begin_record(self._writer, at, _binding(x)))
+                    for at, x in records.items()
+                ]
+            for name, layout in fields.items():
+                shape = (len(written), *layout.inner_shape, *layout.sizes)
+                put_batch(written, name, cells[name] if layout.ragged else np.reshape(cells[name], shape))
 
     def take(self, record: PlannedRecord, positions: Positions, earlier: RecordState) -> str:
         try:

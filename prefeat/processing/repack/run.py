@@ -1,54 +1,44 @@
-"""Checking a repack's sources and destination, then copying whole shards in each task."""
+"""Checking a repack's sources and destination, then filling each stage."""
 
 from __future__ import annotations
 
 import itertools
 import os
-import secrets
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from math import prod
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 import prefeat.store
-from prefeat.common.arrays import Array, ceil_div, groups, round_mantissa
-from prefeat.common.errors import StorageError, UsageError
+from prefeat.common.arrays import ceil_div, round_mantissa
+from prefeat.common.errors import UsageError
 from prefeat.common.results import Result
-from prefeat.common.turns import turns_of
 from prefeat.processing.cluster.tasks import run_tasks
+from prefeat.processing.repack.copying import copy_records
 from prefeat.processing.repack.records import Claim, Part, Records, Twins, conflict, positions
 from prefeat.processing.repack.schema import Dimensions, KeepBits, Schema
 from prefeat.store import (
     Keys,
     Location,
     Store,
-    StoredStage,
     add_stage,
-    consistently,
-    copy_record,
     create,
     find_store,
     labels_of,
     local_folder,
     mark_dropped,
-    shard_order,
-    stage_of,
-    stage_writer,
     stored_stage,
 )
-from prefeat.store.schema import Key, Stage, check_same_stage, describe
+from prefeat.store.schema import Key, Stage, check_same_stage
 
 if TYPE_CHECKING:
     from distributed import Client
 
-_MAX_TASKS = 2048
 _COMPARED_RECORDS = 256
-_TINY_RECORD_BYTES = 64 << 10
 
 
 @dataclass(frozen=True)
@@ -208,16 +198,6 @@ def _typical_bytes(records: Records, dimensions: Dimensions) -> float:
     return total / max(1, int(done.sum()))
 
 
-class _Copies(NamedTuple):
-    """Records that one source gives to one task. Each array has a row for each."""
-
-    source: Store
-    origins: Array
-    versions: Array
-    targets: Array
-    editions: Array
-
-
 def _fill(
     store: Store, records: Records, earlier: Part | None, record_bytes: float, options: Mapping[str, Any]
 ) -> dict[str, int]:
@@ -227,10 +207,7 @@ def _fill(
     dropped = np.flatnonzero((claims == Claim.DROPPED) & (there != Claim.DROPPED))
     mark_dropped(store, name, positions(dropped, records.shape))
     left = np.flatnonzero((claims >= Claim.FAILED) & (claims > there))
-    run = secrets.token_hex(8) if record_bytes < _TINY_RECORD_BYTES else None
-    tasks = [list(_copies(records, numbers, editions)) for numbers in _by_shards(stored, left)]
-    for _ in run_tasks(partial(_copy, store, name, run), tasks, store=store, title=name, **options):
-        pass
+    copy_records(store, records, left, editions, record_bytes, options)
     kept, counts = int((there == Claim.DONE).sum()), np.bincount(claims, minlength=len(Claim)).tolist()
     return {
         "copied": counts[Claim.DONE] - kept,
@@ -240,42 +217,3 @@ def _fill(
         "shards": len(stored.committed()),
         "source_shards": sum(len(part.stored.committed()) for part in records.parts),
     }
-
-
-def _by_shards(stored: StoredStage, numbers: Array) -> list[Array]:
-    """The records in runs of whole shards, so that each shard is written once."""
-    if not len(numbers):
-        return []
-    at = positions(numbers, stored.shape)
-    order = shard_order(at, stored.layout.records_per_shard)
-    shards = at[order] // np.array(stored.layout.record_shape(), np.int64)
-    starts = np.flatnonzero(np.diff(shards, axis=0).any(axis=1)) + 1
-    step = ceil_div(len(starts) + 1, _MAX_TASKS)
-    return np.split(numbers[order], starts[step - 1 :: step])
-
-
-def _copies(records: Records, numbers: Array, editions: Array) -> Iterator[_Copies]:
-    for giver, places in groups(records.givers[numbers]):
-        part, own = records.parts[giver], numbers[places]
-        yield _Copies(
-            part.store, part.positions(own), part.versions[own], positions(own, records.shape), editions[own]
-        )
-
-
-def _copy(store: Store, stage: str, tiny_run: str | None, task: Sequence[_Copies]) -> None:
-    """Tasks that have a `tiny_run` in common take turns."""
-
-    def copy(origin: Sequence[int], version: int, target: Sequence[int], edition: int) -> None:
-        if source.pinned_version(origin) != version:  # its row, and the checks, were those of the old one
-            where = f"{describe(source.key(origin))} of {copies.source.location}"
-            raise StorageError(f"the record at {where} changed during the repack. Run it again")
-        copy_record(writer, target, fields, origin, row=edition)
-
-    names = stored_stage(store, stage).stage.fields
-    with stage_writer(store, stage) as writer, turns_of(tiny_run).take() if tiny_run else nullcontext():
-        for copies in task:
-            fields = {name: copies.source[name] for name in names}
-            source = stage_of(next(iter(fields.values())))
-            columns = (copies.origins, copies.versions, copies.targets, copies.editions)
-            for record in zip(*(column.tolist() for column in columns), strict=True):
-                consistently(partial(copy, *record))

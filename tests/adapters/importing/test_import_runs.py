@@ -1,5 +1,6 @@
 """Imports that are killed, repeated, spread over a cluster, or meet a source that has changed."""
 
+import gc
 import os
 import shutil
 import subprocess
@@ -69,6 +70,14 @@ def test_a_killed_import_resumes(tmp_path, target, capsys):
     assert (code, report["stages"]) == (0, {"imported": {"imported": 6, "kept": 2, "left_out": 0}})
     assert_holds(target, root)
     assert snapshot(root) == before
+
+
+def test_the_garbage_collector_is_left_as_it_was(tmp_path, target):
+    root = write_arrays(tmp_path / "old", [0])
+    with pytest.raises(pf.InputError):
+        import_files(root, target, layout="decisions")
+    assert import_files(root, target, pattern=PATTERN).ok
+    assert (gc.isenabled(), gc.get_freeze_count()) == (True, 0)
 
 
 def test_a_cluster_imports_what_threads_do(tmp_path, target, capsys):
