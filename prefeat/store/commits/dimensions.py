@@ -56,6 +56,7 @@ class _Segment:
 
     def __init__(self, storage: Storage, saved: Mapping[str, Any]) -> None:
         self._storage, self.saved = storage, saved
+        self._array: Array | None = None
         self.count = check_count(saved["count"], "a count of labels")
         self.twins = [Twins(LISTS, saved[part]) for part in ("list", "hashes") if part in saved]
         for twins in self.twins:
@@ -71,10 +72,12 @@ class _Segment:
             raise ValueError("they are not all ints or all strings")
         return labels
 
-    @cached_property
-    def array(self) -> Array:
-        labels = self.read()
-        return np.array(labels, np.int64 if isinstance(labels[0], int) else np.dtypes.StringDType())
+    def array(self, *, keep: bool) -> Array:
+        if (found := self._array) is None:
+            labels = self.read()
+            found = np.array(labels, np.int64 if isinstance(labels[0], int) else np.dtypes.StringDType())
+            self._array = found if keep else None
+        return found
 
     def hashes(self) -> Array:
         if "hashes" not in self.saved:
@@ -94,9 +97,10 @@ class _ManyLabels(Sequence[Label]):
     def __len__(self) -> int:
         return self._starts[-1]
 
-    def _array(self, number: int) -> Array:
+    def _array(self, number: int, wanted: int = 1) -> Array:
+        """A segment is not kept for one who wants much of it at once, and so is passing through all."""
         with parsing(self._what):
-            return self._segments[number].array
+            return self._segments[number].array(keep=wanted < SEGMENT_LABELS // 4)
 
     @overload
     def __getitem__(self, index: int) -> Label: ...
@@ -117,7 +121,7 @@ class _ManyLabels(Sequence[Label]):
     def take(self, positions: Array) -> list[Label]:
         labels = np.empty(len(positions), object)
         for number, rows in groups(np.searchsorted(self._starts, positions, side="right") - 1):
-            labels[rows] = self._array(number)[positions[rows] - self._starts[number]]
+            labels[rows] = self._array(number, len(rows))[positions[rows] - self._starts[number]]
         return list(labels)
 
     def _all_hashes(self) -> Array:

@@ -33,6 +33,7 @@ from prefeat.store.storage.disk import Disk
 from prefeat.store.storage.file import File
 
 _MAX_LEDGERS = 1 << 17
+_SCANNED_RECORDS = 1 << 21  # a ledger takes about 50 bytes a record, so a scan keeps only so many
 _BUNDLED_RECORDS = 16
 _MAX_LOAD_AHEAD = 64
 
@@ -170,7 +171,10 @@ class StoredStage:
                 with suppress(DamageError):
                     return self._keep(shard, log.parse(bundle[path], path, generation), bundled=True)
             self._unbundled += ledger is None
-            return self.load(shard, generation)
+            found = self.load(shard, generation)
+            if ledger is None and len(known) * self.layout.records_per_shard > _SCANNED_RECORDS:
+                known.pop(shard, None)
+            return found
 
         yield from self.storage.map(load, newest.items())
 

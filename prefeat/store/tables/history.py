@@ -45,8 +45,10 @@ class History:
 
     def keys(self, positions: Sequence[Array] | Array) -> Array:
         """The key of each column of [table dimension, row] positions. -1 for labels newer than the table."""
-        inside = np.all([at < size for at, size in zip(positions, self.shape, strict=True)], axis=0)
-        return np.where(inside, np.ravel_multi_index(tuple(positions), self.shape, mode="clip"), -1)
+        keys = np.ravel_multi_index(tuple(positions), self.shape, mode="clip").astype(np.int32)
+        for at, size in zip(positions, self.shape, strict=True):
+            keys[at >= size] = -1
+        return np.asarray(keys)
 
     @cached_property
     def _index(self) -> _Index:
@@ -99,8 +101,10 @@ class History:
 
     def parts(self, rows: Array) -> Iterator[tuple[Segment, Array, Array]]:
         """Each segment that has some of these rows, with their places among them and in the segment."""
-        for number, places in groups(np.searchsorted(self._starts, rows, side="right") - 1):
-            yield self.segments[number], places, rows[places] - self._starts[number]
+        numbers = np.searchsorted(np.array(self._starts, rows.dtype), rows, side="right").astype(np.int32)
+        for number, places in groups(numbers):
+            if number:  # else they are NO_ROW
+                yield self.segments[number - 1], places, rows[places] - self._starts[number - 1]
 
     def column(self, name: str, rows: Array) -> Column:
         parts = [

@@ -26,11 +26,25 @@ IsCurrent = Callable[[Array, Array], Array]
 """From rows and their records' [record, per dimension] positions, whether each was made from its row."""
 
 
+class _Given:
+    """A column that was given. Arrow's is converted a part at a time, since a copy would double it."""
+
+    def __init__(self, values: Any) -> None:
+        self._values = values if hasattr(values, "nbytes") and hasattr(values, "slice") else Column.of(values)
+        self.nbytes: int = getattr(self._values, "array", self._values).nbytes
+
+    def take(self, rows: Array) -> Column:
+        if isinstance(self._values, Column):
+            return self._values.take(rows)
+        first = int(rows.min())
+        return Column.of(self._values.slice(first, int(rows.max()) + 1 - first).take(rows - first))
+
+
 class _Update:
     """Some rows, compared with one generation of the table."""
 
     def __init__(
-        self, stage: StoredStage, columns: Mapping[str, Column], positions: Mapping[str, Array]
+        self, stage: StoredStage, columns: Mapping[str, _Given], positions: Mapping[str, Array]
     ) -> None:
         self._stage, self._columns, self._positions = stage, columns, positions
         self.history = History(stage)
@@ -40,30 +54,30 @@ class _Update:
 
     def _equal(self, rows: Array, stored: Array) -> Array:
         """Whether each given row has the values of a stored one."""
-        equal = stored != NO_ROW
-        present = np.flatnonzero(equal)
-        for segment, places, inner in self.history.parts(stored[present]):
-            places = present[places]
+        equal = np.zeros(len(rows), bool)
+        for segment, places, inner in self.history.parts(stored):
+            equal[places] = True
             for name in {*self._columns, *segment.names}:
-                ours, theirs = self._columns.get(name), segment.column(name, keep=False)
+                given, kept = self._columns.get(name), segment.column(name, keep=False)
+                ours, theirs = given and given.take(rows[places]), kept and kept.take(inner)
                 if ours and theirs:
-                    equal[places] &= ours.take(rows[places]).equals(theirs.take(inner))
-                elif one := (ours and ours.take(rows[places])) or (theirs and theirs.take(inner)):
+                    equal[places] &= ours.equals(theirs)
+                elif one := ours or theirs:
                     equal[places] &= one.is_null()
-        return np.asarray(equal)
+        return equal
 
     def _finished(self) -> tuple[Array, Array]:
         """The row of each finished record that has one among those given, and the record's positions."""
         stage, dims = self._stage, list(self._positions)
         records = np.argwhere(stage.status() == Status.DONE)
         row_of = np.full(prod(self.history.shape) + 1, NO_ROW, np.int32)
-        row_of[self._keys] = np.arange(len(self._keys))
+        row_of[self._keys] = np.arange(len(self._keys), dtype=np.int32)
         rows = row_of[self.history.keys([records[:, stage.stage.per.index(dim)] for dim in dims])]
         return rows[rows != NO_ROW], records[rows != NO_ROW]
 
     def plan(self, is_current: IsCurrent | None, new_edition: int) -> tuple[Array, Array]:
         """The edition for each given row's future records, and the [(row, edition), ...] to add."""
-        history, editions = self.history, np.full(len(self._keys), -1)
+        history, editions = self.history, np.full(len(self._keys), -1, np.int32)
         # Records are looked at before their editions, and those before `is_current`: if one is replaced in
         # between, its new edition is either left alone, or checked.
         rows, records = self._finished()
@@ -85,7 +99,7 @@ class _Update:
     def write(self, disk: Disk, added: Array) -> Iterator[dict[str, Any]]:
         import pyarrow as pa
 
-        row_bytes = sum(column.array.nbytes for column in self._columns.values()) // len(self._keys)
+        row_bytes = sum(column.nbytes for column in self._columns.values()) // len(self._keys)
         step = max(1, min(_SEGMENT_ROWS, _SEGMENT_BYTES // max(1, row_bytes)))
         for start in range(0, len(added), step):
             rows, editions = added[start : start + step].T
@@ -121,11 +135,11 @@ def write_table(
         )
     if reserved := list(filter(is_reserved, columns)):
         raise UsageError(f"the column name {reserved[0]!r} is prefeat's own. Rename the column")
-    given = {column: Column.of(values) for column, values in columns.items()}
+    given = {column: _Given(values) for column, values in columns.items()}
     places = {
         dim.name: positions[dim.name]
         if positions
-        else np.array(catalog.positions(dim, given[dim.name].values(), "the store"), np.int64)
+        else np.array(catalog.positions(dim, Column.of(columns[dim.name]).values(), "the store"), np.int64)
         for dim in dims
     }
     editions = np.zeros(0, np.uint32)
