@@ -183,6 +183,15 @@ def test_bytes_are_values_to_a_teacher_that_does_not_declare_them_files(tmp_path
     assert (row["media"].read_bytes(), row["media"].suffix, row["blob"]) == (b"v", "", b"b")
 
 
+def test_a_list_of_pictures_is_no_media_and_no_id(tmp_path):
+    table = pa.table({"image": [[{"bytes": b"a", "path": None}]], "text": ["abc"]})
+    pq.write_table(table, tmp_path / "t.parquet")
+    rows = load_rows(tmp_path / "t.parquet", columns=("text",))
+    assert rows.table() == {"case": ["ba7816bf8f01cfea"], "image": ["<bytes>"], "text": ["abc"]}
+    with pytest.raises(pf.InputError, match="'image' is not text"):
+        media(tmp_path / "t.parquet")
+
+
 def test_a_saved_data_set_of_several_splits_names_them(tmp_path):
     (tmp_path / "dataset_dict.json").write_text('{"splits": ["train", "test"]}')
     with pytest.raises(pf.InputError, match=r"the splits \['train', 'test'\]"):

@@ -46,7 +46,8 @@ def _is_read(field: pa.Field, reading: Reading) -> bool:
 
 
 def _unread(count: int) -> Vector:
-    return pa.chunked_array([pa.repeat("<bytes>", count)])
+    """Stands for a column with bytes inside lists or structs, which are no files and are never loaded."""
+    return pa.chunked_array([pa.repeat(b"", count)])
 
 
 def _checked(column: Vector) -> Column:
