@@ -22,6 +22,7 @@ from prefeat.store.read.keys import Keys, addition_of
 from prefeat.store.read.picks import WHOLE, Picks
 from prefeat.store.read.plan import Stack
 from prefeat.store.read.run import Plan, reading_past_cache, run_plans
+from prefeat.store.read.snapshot import Snapshot
 from prefeat.store.read.views import (
     StoredField,
     Template,
@@ -94,6 +95,7 @@ __all__ = [  # noqa: RUF022 - in groups
     "WHOLE",
     "Picks",
     "Plan",
+    "Snapshot",
     "Stack",
     "Template",
     "addition_of",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from math import prod
 from typing import Any
@@ -13,9 +14,10 @@ import pyarrow.compute as pc
 
 from prefeat.adapters.keys import AnyKeys, PlacedKeys, finished, own_view, place, table_columns, table_stage
 from prefeat.adapters.torch.collate import Gathered
-from prefeat.common.arrays import Array
-from prefeat.common.errors import LabelError, MissingError, UsageError
+from prefeat.common.arrays import Array, ceil_div
+from prefeat.common.errors import LabelError, MissingError, PrefeatError, UsageError
 from prefeat.store import (
+    Snapshot,
     Store,
     StoredStage,
     Template,
@@ -25,6 +27,8 @@ from prefeat.store import (
     stored_stage,
 )
 from prefeat.store.schema import describe
+
+_RUN_KEYS = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -44,7 +48,7 @@ class Classes:
     names: Sequence[Any] | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Column:
     """A column of a stage's input table."""
 
@@ -55,9 +59,13 @@ class _Column:
     """Whether some row could not be part of a tensor."""
     classes: list[Any] | None = None
 
+    @property
+    def is_tensor(self) -> bool:
+        return self.numeric or self.classes is not None
+
     def take(self, keys: PlacedKeys) -> Array | list[Any]:
         table = keys.store.table(self.stage)
-        if not self.numeric and self.classes is None:
+        if not self.is_tensor:
             return table.take(self.name, keys.positions)
         values = found = table.take_array(self.name, keys.positions)
         if self.classes is not None:
@@ -93,6 +101,14 @@ class Columns:
         for dim in (source for source in others.values() if isinstance(source, str)):
             if len(self.keys) and dim not in self.keys.positions:
                 raise LabelError(f"the keys have no {dim!r}; they have {list(self.keys.positions)}")
+        self._ready: dict[_Column, tuple[Snapshot, Array]] = {}
+        for column in {
+            x for x in others.values() if isinstance(x, _Column) and x.is_tensor and len(self.keys)
+        }:
+            with suppress(PrefeatError):  # it is for the check, or the batch, to report
+                snapshot = Snapshot(stored_stage(store, column.stage))
+                runs = np.array_split(np.arange(len(self.keys)), ceil_div(len(self.keys), _RUN_KEYS))
+                self._ready[column] = snapshot, np.concatenate([column.take(self.keys.take(x)) for x in runs])
 
     @property
     def classes(self) -> dict[str, list[Any]]:
@@ -127,7 +143,13 @@ class Columns:
     def _take(self, source: Template | _Column | str, keys: PlacedKeys, rows: Array) -> Any:
         if isinstance(source, Template):
             return source.pick(keys.store[source.name], keys.positions, len(keys))
-        return self.keys.labels(source, rows) if isinstance(source, str) else source.take(keys)
+        if isinstance(source, str):
+            return self.keys.labels(source, rows)
+        if source in self._ready:
+            snapshot, values = self._ready[source]
+            if snapshot.holds(stored_stage(keys.store, source.stage), keys.positions):
+                return values[rows]
+        return source.take(keys)
 
 
 def _as_view(store: Store, name: str, value: Any) -> View | None:

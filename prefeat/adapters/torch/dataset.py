@@ -41,7 +41,18 @@ from prefeat.common.arrays import Array, Shape
 from prefeat.common.errors import MissingError, UsageError
 from prefeat.common.fingerprints import fingerprint
 from prefeat.common.threads import default_threads
-from prefeat.store import Join, Keys, Picks, Stack, Store, StoredStage, consistently, find_joins, first_view
+from prefeat.store import (
+    Join,
+    Keys,
+    Picks,
+    Snapshot,
+    Stack,
+    Store,
+    StoredStage,
+    consistently,
+    find_joins,
+    first_view,
+)
 from prefeat.store.schema import ENCODED, Field
 
 T = TypeVar("T")
@@ -245,29 +256,32 @@ class _Joins:
     """The pairs of stages that a Dataset reads together, and that were built from the same inputs."""
 
     def __init__(self) -> None:
-        self._found: dict[frozenset[StoredStage], list[Join]] = {}
+        self._found: dict[frozenset[StoredStage], list[tuple[Join, list[Snapshot] | None]]] = {}
+        """Each with snapshots of its stages, if it had no mismatch then."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Joins, ()
 
-    def _of(self, stages: Iterable[StoredStage]) -> list[Join]:
+    def _of(self, stages: Iterable[StoredStage]) -> list[tuple[Join, list[Snapshot] | None]]:
         if (chosen := frozenset(stages)) not in self._found:
-            self._found[chosen] = find_joins(chosen)
+            joins = [(join, list(map(Snapshot, join.stages))) for join in find_joins(chosen)]
+            self._found[chosen] = [(join, None if len(join.mismatches()) else x) for join, x in joins]
         return self._found[chosen]
 
     def any_mismatch(self) -> bool:
         """Anywhere in the stages that were read together so far."""
-        return any(len(join.mismatches()) for joins in list(self._found.values()) for join in joins)
+        return any(sound is None for joins in list(self._found.values()) for _, sound in joins)
 
     def check(self, read: Sequence[tuple[StoredStage, Mapping[str, Array]]]) -> None:
-        for join in self._of(stage for stage, _ in read):
+        for join, sound in self._of(stage for stage, _ in read):
             seen = {
                 tuple(at[dim].tobytes() for dim in join.dims if dim in at): at
                 for x, at in read
                 if x is join.stages[0]
             }
             for positions in seen.values():
-                join.check(positions)
+                if not (sound and all(map(Snapshot.holds, sound, join.stages, [positions] * 2))):
+                    join.check(positions)
 
 
 def _skips_none(stage: StoredStage, fields: Collection[str]) -> bool:

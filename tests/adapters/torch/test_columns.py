@@ -13,6 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 import prefeat as pf
 from prefeat.common.arrays import to_torch
+from prefeat.store import keep_table
 
 CASES = [case for case in range(40) if case != 11]
 
@@ -235,3 +236,27 @@ def test_a_split_by_a_column_keeps_its_values_together(store, other):
         pf.Dataset(other, keys=pf.split(store, validation=0)[0])
     with pytest.raises(pf.MissingError, match="case=5 is empty"):
         pf.split(store, by="rating")
+
+
+def test_a_running_dataset_follows_a_record_and_its_row_and_notices_stages_that_part(tmp_path, monkeypatch):
+    def write(stage, inputs, **options):
+        fields = {stage: pf.Field("case", {}, "int64")}
+        with store.writer(pf.Stage(stage, per="case", fields=fields), inputs=inputs, **options) as writer:
+            for key in writer.missing():
+                with writer.record(**key) as record:
+                    record.put(stage, inputs[key["case"]])
+
+    monkeypatch.setattr("prefeat.adapters.torch.dataset.COMMIT_MAX_AGE_S", 0)
+    store = pf.create(tmp_path, {"case": range(3)})
+    for stage in "ab":
+        write(stage, {0: 10, 1: 11, 2: 12})
+    keep_table(store, "a", {"case": [0, 1, 2], "y": [0, 1, 2]})
+    alone, joined = pf.Dataset(store, {"a": "a", "y": "y"}), pf.Dataset(store)
+    assert alone[[2, 1]]["y"].tolist() == [2, 1] and joined[[1]]["b"] == 11
+    keep_table(store, "a", {"case": [0, 1, 2], "y": [0, 7, 2]})
+    assert alone[[2, 1]]["y"].tolist() == [2, 7]
+    write("b", {0: 10, 1: 99, 2: 12}, refresh=True)
+    for read in (lambda: joined[[1]], lambda: pf.Dataset(store)):
+        with pytest.raises(pf.StaleError, match="case=1"):
+            read()
+    assert pf.Dataset(store, keys=store.keys(case=[0, 2]))[[0, 1]]["b"].tolist() == [10, 12]
