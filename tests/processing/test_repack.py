@@ -275,6 +275,15 @@ def test_a_build_with_the_selected_blocks_goes_on(tmp_path, target):
     assert same_bits(found, expected)
 
 
+def test_a_build_with_the_same_rounding_goes_on(tmp_path, target):
+    model, options = save_language_model(tmp_path / "model"), {"workers": 0, "progress": False}
+    asked = {"blocks": [1], "kv": True, "top_k": 3}
+    pf.build(tmp_path / "old", pf.TextTeacher(model, **asked), ["one", "two words"], **options)
+    assert pf.repack(tmp_path / "old", target, keep_bits=2).keep_bits.keys() == {"hidden", "keys", "values"}
+    pf.build(target, pf.TextTeacher(model, keep_bits=2, **asked), ["one", "two words", "three"], **options)
+    assert len(pf.open(target).done()) == 3
+
+
 def test_a_video_cache_serves_and_fills_on(tmp_path, target):
     (videos := tmp_path / "videos").mkdir()
     for clip in range(4):
