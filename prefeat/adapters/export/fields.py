@@ -32,6 +32,7 @@ from prefeat.store import (
     stack_views,
     stored_stage,
     view_at,
+    wanted,
 )
 from prefeat.store.schema import Field, check_labels, describe
 
@@ -70,10 +71,11 @@ class _Records:
     def __init__(self, stored: StoredStage, chosen: Chosen) -> None:
         self.stored = stored
         self._versions = stored.versions()
-        wanted = [np.array(chosen[dim], np.int64) for dim in stored.stage.per]
-        self.built = np.asarray(self._versions[np.ix_(*wanted)] > 0)
+        along_dims = [np.array(chosen[dim], np.int64) for dim in stored.stage.per]
+        self.built = np.asarray(self._versions[np.ix_(*along_dims)] > 0)
+        self.not_built = int((wanted(stored)[np.ix_(*along_dims)] & ~self.built).sum())
         self.positions = np.argwhere(self.built)
-        for place, along in enumerate(wanted):
+        for place, along in enumerate(along_dims):
             self.positions[:, place] = along[self.positions[:, place]]
 
     def inputs(self) -> Array:
@@ -175,24 +177,24 @@ def export(
     check_target(path, overwrite=overwrite)
     refuse_inside(store, path)
     names = list(store) if fields is None else [fields] if isinstance(fields, str) else fields
-    wanted = [store[name] for name in dict.fromkeys(names)]
-    chosen = _choose(store, wanted, select or {})
-    owners = dict.fromkeys(field.stage.name for field in wanted)
+    taken = [store[name] for name in dict.fromkeys(names)]
+    chosen = _choose(store, taken, select or {})
+    owners = dict.fromkeys(field.stage.name for field in taken)
     stages = {name: _Records(stored_stage(store, name), chosen) for name in owners}
     _check_built(store, list(stages.values()), chosen, select or {})
     for join in find_joins(records.stored for records in stages.values()):
         join.check(dict(zip(join.dims, stages[join.stages[0].name].positions.T, strict=True)))
-    columns = [_Column(field, stages[field.stage.name], chosen) for field in wanted]
+    columns = [_Column(field, stages[field.stage.name], chosen) for field in taken]
     small = {INPUTS.format(name): records.inputs() for name, records in stages.items()}
     small |= {name: array for column in columns for name, array in column.small_arrays().items()}
-    small[ABOUT] = _about(store, wanted, stages.values(), chosen)
-    contracts = json.dumps({field.stage.name: field.stage.contract for field in wanted})
+    small[ABOUT] = _about(store, taken, stages.values(), chosen)
+    contracts = json.dumps({field.stage.name: field.stage.contract for field in taken})
     notes = {"prefeat": str(FORMAT), "contracts": contracts}
     large: Shapes = {column.field.name: (column.field.dtype, column.values_shape()) for column in columns}
     shapes = {**large, **{name: (array.dtype, array.shape) for name, array in small.items()}}
     with storage_errors(f"write {path}"), new_container(path, shapes, notes, overwrite=overwrite) as append:
         _fill(append, small, columns, progress)
-    counts = {s: {"records": len(r.positions), "not_built": int((~r.built).sum())} for s, r in stages.items()}
+    counts = {s: {"records": len(r.positions), "not_built": r.not_built} for s, r in stages.items()}
     return _account(path, list(large), counts)
 
 

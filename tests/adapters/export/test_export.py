@@ -354,3 +354,9 @@ def test_stages_that_read_different_inputs_are_not_exported_together(tmp_path):
     with pytest.raises(pf.StaleError, match="case=1"):
         export(store, tmp_path / "both.h5")
     assert export(store, tmp_path / "both.h5", select={"case": 0})["stages"]["t"]["records"] == 1
+
+
+def test_a_dropped_record_is_not_counted_as_not_built(tmp_path):
+    store = prompted(tmp_path / "s.zarr", ["a", "b"], [0, 1])
+    store.drop(keys=[{"case": 0}])
+    assert export(store, tmp_path / "out.h5")["stages"] == {"s": {"records": 1, "not_built": 0}}
