@@ -31,7 +31,7 @@ class _Given:
 
     def __init__(self, values: Any) -> None:
         self._values = values if hasattr(values, "nbytes") and hasattr(values, "slice") else Column.of(values)
-        self.nbytes: int = getattr(self._values, "array", self._values).nbytes
+        self.nbytes: int = (self._values.array if isinstance(self._values, Column) else values).nbytes
 
     def take(self, rows: Array) -> Column:
         if isinstance(self._values, Column):
