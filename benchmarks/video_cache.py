@@ -1,15 +1,26 @@
 """Time opening a video cache on a large manifest: python benchmarks/video_cache.py --rows 1000000"""
 
 import argparse
+import csv
 import tempfile
 import time
 from pathlib import Path
 
-from inputs import make_rows, write_files, write_sources
-
 import prefeat as pf
 from prefeat.adapters.workloads import VideoCache
 from prefeat.processing.models import VideoTeacher
+
+
+def write_manifest(folder, count, caption_chars):
+    """With an empty file for each clip. Gives the last one's name."""
+    with (folder / "clips.csv").open("w", newline="") as file:
+        table = csv.writer(file)
+        table.writerow(["video", "caption"])
+        for number in range(count):
+            name = f"{number:08}.mp4"
+            (folder / name).touch()
+            table.writerow([name, f"Clip {number}, ".ljust(caption_chars, "x")])
+    return name
 
 
 def measure(label, last, *args, **options):
@@ -30,11 +41,8 @@ def main():
     args = parser.parse_args()
     teacher = VideoTeacher("facebook/dinov2-small")
     with tempfile.TemporaryDirectory() as name:
-        folder, rows = Path(name), list(make_rows(args.rows, args.caption_chars))
-        write_sources(folder, rows)
-        write_files(folder, rows)
-        last = rows[-1]["video"]
-        del rows
+        folder = Path(name)
+        last = write_manifest(folder, args.rows, args.caption_chars)
         for label in ("new store", "again"):
             measure(label, last, folder / "cache.zarr", teacher, folder / "clips.csv")
         measure("serving alone", last, folder / "cache.zarr", check=False)

@@ -19,7 +19,6 @@ from prefeat.processing.models.vision import VisionTeacher, check_versions
 from prefeat.processing.teacher import Row
 from prefeat.processing.video import Clips, Window
 from prefeat.processing.video.clips import checked_frames
-from prefeat.processing.video.window import crop_edition
 from prefeat.store.schema import Stage
 
 if TYPE_CHECKING:
@@ -111,9 +110,6 @@ class VideoTeacher(VisionTeacher):
     def prepare(self, row: Row) -> Tensor:
         check_versions(self.stage, self.decoder_versions())
         return to_torch(self._clips.read(row, lambda frames: self._pixels(frames, row).numpy()).frames)
-
-    def edition(self, row: Row) -> str:
-        return crop_edition(self.stage.contract, row)
 
     def _as_current(self, stored: Stage) -> Stage:
         """Whether the contract names the crop rule changes no record that `crop_edition` lets stand."""

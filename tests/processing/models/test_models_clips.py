@@ -1,6 +1,7 @@
 """Several windows of a video through a build and the cache, and stores from before crops were applied."""
 
 import sys
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from torch.testing import assert_close
 import prefeat as pf
 from prefeat.adapters.workloads import VideoCache
 from prefeat.cli import main
-from prefeat.processing.video import decode, survey
+from prefeat.processing.video import decode, decode_window, survey, window_rule
 
 OPTIONS = {"frames": 4, "blocks": [1], "dtype": "float32"}
 FLAGS = ["--frames", "4", "--blocks", "1", "--dtype", "float32", "--workers", "0"]
@@ -93,11 +94,16 @@ class Uncropping(pf.VideoTeacher):
         decoder = {key: value for key, value in stage.contract["decoder"].items() if key != "crop"}
         return stage.replace(contract=stage.contract | {"decoder": decoder})
 
-    def edition(self, row):
-        return ""
-
     def prepare(self, row):
         return self.preprocess(all_frames(row["media"])[13:17])
+
+
+def build_as_before(teacher, rows):
+    with (
+        patch("prefeat.processing.video.window.has_pyav", return_value=False),
+        patch("prefeat.processing.video.window.require_pyav"),
+    ):
+        assert pf.build("out.zarr", teacher, rows, workers=0).ok
 
 
 @pytest.fixture
@@ -112,7 +118,7 @@ def mixed(tmp_path):
 
 def test_only_the_cropped_records_of_an_older_store_are_stale(model, direct, mixed):
     rows = [{"id": path.stem, "video": path} for path in mixed]
-    pf.build("out.zarr", Uncropping(model, **OPTIONS), rows, workers=0)
+    build_as_before(Uncropping(model, **OPTIONS), rows)
     with pytest.raises(pf.StaleError, match=r"(?s)^2 record.*clap.*stream"):
         pf.build("out.zarr", pf.VideoTeacher(model, **OPTIONS), rows, workers=0)
     cache = VideoCache("out.zarr", pf.VideoTeacher(model, **OPTIONS), rows)
@@ -126,10 +132,32 @@ def test_only_the_cropped_records_of_an_older_store_are_stale(model, direct, mix
 
 def test_an_older_store_without_crops_resumes_and_takes_cropped_videos(model, direct, mixed, monkeypatch):
     rows = [{"id": path.stem, "video": path} for path in mixed]
-    pf.build("out.zarr", Uncropping(model, **OPTIONS), rows[:1], workers=0)
-    with monkeypatch.context() as patch:
-        patch.setitem(sys.modules, "av", None)
+    build_as_before(Uncropping(model, **OPTIONS), rows[:1])
+    with monkeypatch.context() as without:
+        without.setitem(sys.modules, "av", None)
         assert VideoCache("out.zarr", pf.VideoTeacher(model, **OPTIONS), rows[:1])[0]["hit"]
     teacher = pf.VideoTeacher(model, **OPTIONS)
     assert [pf.build("out.zarr", teacher, rows, workers=0).built for _ in range(2)] == [2, 0]
     assert_close(stored(case="clap"), direct(all_frames(mixed[1])[13:17, :-8, 10:-6]))
+
+
+class Widths(pf.Teacher):
+    columns = ("media",)
+    stage = pf.Stage(
+        "own",
+        per="case",
+        contract={"window": window_rule(1)},
+        fields={"width": pf.Field("case", {}, "int32")},
+    )
+
+    def extract(self, batch, records):
+        for row, record in zip(batch, records, strict=True):
+            record.put("width", decode_window(row["media"], 1).frames.shape[2])
+
+
+def test_a_users_own_teacher_has_its_older_cropped_records_named_too(mixed):
+    rows = [{"id": path.stem, "video": path} for path in mixed]
+    build_as_before(Widths(), rows)
+    with pytest.raises(pf.StaleError, match=r"(?s)^2 record.*clap.*stream"):
+        pf.build("out.zarr", Widths(), rows, workers=0)
+    assert [pf.build("out.zarr", Widths(), rows, workers=0, refresh=True).built for _ in range(2)] == [2, 0]

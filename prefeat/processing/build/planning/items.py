@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from prefeat.common.fingerprints import UNBOUND, fingerprint, hashed, is_file
 from prefeat.processing.teacher import Row, Teacher
+from prefeat.processing.video.window import crop_edition
 from prefeat.store import Record, Writer, begin_record
 from prefeat.store.schema import FILE_SOURCE, Binding
 
@@ -29,7 +30,7 @@ class Item(NamedTuple):
             values[name] = hashed(value)
             source = FILE_SOURCE * is_file(value) + self.source_names.get(name, name)
             sources[source] = int.from_bytes(fingerprint(values[name])[:8], "little")
-        return Binding(row_fingerprint(values, teacher.edition(self.row)), self.edition, sources)
+        return Binding(row_fingerprint(values, _edition(teacher, self.row)), self.edition, sources)
 
     def begin(self, writer: Writer, binding: Binding | None = None) -> Record:
         """Without a binding, the record can only fail: its input could not even be hashed."""
@@ -38,12 +39,17 @@ class Item(NamedTuple):
 
 def input_fingerprint(teacher: Teacher, row: Row) -> bytes:
     """The fingerprint of `Item.binding` alone."""
-    return row_fingerprint(_read_by(teacher, row), teacher.edition(row))
+    return row_fingerprint(_read_by(teacher, row), _edition(teacher, row))
 
 
 def row_fingerprint(values: Mapping[str, Any], edition: str = "") -> bytes:
     """From the columns that a teacher reads, and what its `edition` says of the row."""
     return fingerprint({**values, "$edition": edition} if edition else values) if values else UNBOUND
+
+
+def _edition(teacher: Teacher, row: Row) -> str:
+    """Any teacher may read its videos through `decode_window`."""
+    return teacher.edition(row) or crop_edition(teacher.stage.contract, row)
 
 
 def _read_by(teacher: Teacher, row: Row) -> dict[str, Any]:
