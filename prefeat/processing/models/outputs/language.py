@@ -91,9 +91,9 @@ def _run_with_head(
                 patch.object(tower, "forward", lambda *_, **__: seen["output"]),
                 head.register_forward_pre_hook(lambda *_, states=states: states),
             ):
-                logits = model(input_ids=inputs["input_ids"][:1, :1], use_cache=False).logits[0].float()
-            top = logits.topk(top_k)
-            logprobs[part] = (top.values - logits.logsumexp(-1, keepdim=True)).to(mask.device)
+                logits = model(input_ids=inputs["input_ids"][:1, :1], use_cache=False).logits[0]
+            top = logits.log_softmax(-1, dtype=torch.float32).topk(top_k)
+            logprobs[part] = top.values.to(mask.device)
             ids[part] = top.indices.to(mask.device)
     return results | {
         "top_logprobs": logprobs.unflatten(0, mask.shape),
