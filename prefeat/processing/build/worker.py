@@ -66,14 +66,15 @@ class TeacherPlugin(WorkerPlugin):
             signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
         ):
             self._undo.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, self._terminate))
-        if self._has_timeout and worker.nanny:
+        self._may_exit = self._has_timeout and worker.nanny
+        if self._may_exit:
             (pulse := PeriodicCallback(self._postpone_exit, 500)).start()
             self._undo.callback(faulthandler.cancel_dump_traceback_later)
             self._undo.callback(pulse.stop)
 
-    def _postpone_exit(self) -> None:
+    def _postpone_exit(self, *_: Any) -> None:
         """A teacher that hangs with the GIL stops every Python thread. This timer needs none."""
-        if (extractor := self._extractor) and extractor.loaded.done():
+        if (extractor := self._extractor) and extractor.loaded.done() and not self._withdrawn:
             allowed = extractor.pace.allowed("extract", extractor.runner.teacher.batch_size)
             faulthandler.dump_traceback_later(allowed + _FROZEN_GRACE_S, exit=True, file=2)
 
@@ -97,6 +98,8 @@ class TeacherPlugin(WorkerPlugin):
                         f"a worker cannot import the teacher ({error!r}). Install it there"
                     ) from error
                 self._extractor = Extractor(job, own_thread=True)
+                if self._may_exit:  # the very first record may hang
+                    self._extractor.loaded.add_done_callback(self._postpone_exit)
             if self._withdrawn:
                 self._extractor.close()
             return self._extractor

@@ -27,6 +27,11 @@ def test_a_batch_holds_one_group_and_rows_are_measured_after_loading(path, new):
     assert_holds(path, rows(10))
 
 
+def test_a_batch_ends_before_much_of_it_is_padding(path, new):
+    assert build(path, teacher := new(Tokens, batch_size=4), rows(4, c1="a" * 200, c3="b" * 190)).ok
+    assert teacher.logged("batch") == [["c0", "c2"], ["c3", "c1"]]
+
+
 def test_a_group_must_be_hashable(path, new):
     teacher = new(batch_size=2)
     teacher.group = lambda row: [1, 2]

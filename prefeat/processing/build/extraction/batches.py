@@ -12,6 +12,8 @@ from prefeat.processing.build.extraction.watch import Watch
 from prefeat.processing.teacher import Teacher
 
 _FIRST_CALM_BATCHES = 8
+_MOST_PADDING, _PASS_COST = 0.1, 128
+"""A batch ends before this share of it is padding, unless that is fewer tokens than another pass costs."""
 
 
 class Entry(NamedTuple):
@@ -69,9 +71,11 @@ class Budget:
     def room(self, entries: Sequence[Entry], start: int = 0) -> int:
         """How many of the sorted entries from `start` make the next batch."""
         limit = self.fits if self._is_settled() else (self.fits + self.fails) / 2
-        group, count = entries[start].group, 1
+        group, count, unpadded = entries[start].group, 1, entries[start].length
         for entry in entries[start + 1 : start + self.most_records]:
-            if entry.group != group or (count + 1) * max(1, entry.length) > limit:
+            padded, unpadded = (count + 1) * entry.length, unpadded + entry.length
+            wasteful = padded - unpadded > max(_PASS_COST, _MOST_PADDING * padded)
+            if entry.group != group or wasteful or max(padded, count + 1) > limit:
                 break
             count += 1
         return count
