@@ -75,7 +75,7 @@ def _run_with_head(
 
     def take_states(head: object, args: tuple[Tensor, ...]) -> Tensor:
         seen["states"] = args[0].flatten(0, 1)
-        return args[0][:, :1]
+        return args[0][:, :1].contiguous()  # Strided, it would be multiplied a row at a time.
 
     logprobs = torch.zeros(mask.numel(), top_k, device=mask.device)
     ids = torch.zeros_like(logprobs, dtype=torch.int64)
