@@ -175,11 +175,33 @@ def test_files_that_moved_stop_the_build_and_keep_their_records_under_prune(tmp_
         shutil.move(file, folder / "train")
     with pytest.raises(pf.StaleError, match="files under other names"):
         build(path, folder, Echo("media"))
-    report = build(path, folder, Echo("media"), prune=True)
+    report = build(path, folder, teacher := Echo("media"), prune=True)
+    assert teacher.seen == []
     assert report.built == 0 and "dropped 1 record(s); kept 4 whose files only moved" in str(report)
     assert contents(path) == {f"train/{at}.png": f"picture {at}" for at in range(4)}
     assert pf.open(path).table()["case"] == list(contents(path)) and pf.verify(path).ok
     assert build(path, folder, Echo("media")).built == 0
+
+
+class Letters(Echo):
+    """Stores the letter of its file that the key's `clip` names."""
+
+    def extract(self, batch, records):
+        for row, record in zip(batch, records, strict=True):
+            record.put("s_read", row["media"].read_text()[row["clip"]])
+
+
+@pytest.mark.parametrize(("name", "clips", "built"), [("moved", [0, 1, 2], 0), ("first", [0, 1, 3], 1)])
+def test_a_record_that_moves_keeps_its_other_labels(tmp_path, name, clips, built):
+    def prune(name, clips):
+        (tmp_path / f"{name}.png").write_text("abcd")
+        inputs = [{"case": name, "clip": clip, "media": tmp_path / f"{name}.png"} for clip in clips]
+        return build(tmp_path / "store", inputs, Letters("media", per=("case", "clip")), prune=True)
+
+    prune("first", [0, 1, 2])
+    report = prune(name, clips)
+    assert report.store["s_read"].at(case=name, clip=clips).value() == ["abcd"[clip] for clip in clips]
+    assert report.built == built
 
 
 def test_keys_that_no_input_asked_for_are_not_missing(tmp_path):

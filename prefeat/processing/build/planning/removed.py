@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cached_property
 
 import numpy as np
 
@@ -86,8 +87,7 @@ class Removed:
 
     def prune(self, store: Store) -> None:
         """Drop them, after copying those that only moved to their new keys. Keep the table first."""
-        plan, stored = self._plan, self._stored
-        moves = self._moves() if len(self.finished) else {}
+        plan, stored, moves = self._plan, self._stored, self.moves
         numbers = np.array(sorted(moves), np.int64)
         numbers = numbers[shard_order(plan.positions[numbers], stored.layout.records_per_shard)]
         fields = {name: store[name] for name in stored.stage.fields}
@@ -103,16 +103,20 @@ class Removed:
                 f"dropped {len(self.finished) - moved:,} record(s); kept {moved:,} whose files only moved"
             )
 
-    def _moves(self) -> dict[int, tuple[int, ...]]:
-        """For a new record's number, the positions of an old one that was made from the same content."""
-        crossed = [place for place, dim in enumerate(self._stored.stage.per) if dim not in self._plan.columns]
-        records = self.finished.tolist()
+    @cached_property
+    def moves(self) -> dict[int, tuple[int, ...]]:
+        """For a new record's number, the positions of an old one that was made from the same content.
+
+        Only the id may differ: a key's other labels, such as a clip's number, tell the teacher what to do.
+        """
+        if not (records := self.finished.tolist()):
+            return {}
         old = {
-            (state.fingerprint, *(at[place] for place in crossed)): tuple(at)
+            (state.fingerprint, *at[1:]): tuple(at)
             for at, state in zip(records, self._stored.states(records), strict=True)
         }
         new = {
-            number: (binding.fingerprint, *self._plan.positions[number, crossed].tolist())
+            number: (binding.fingerprint, *self._plan.positions[number, 1:].tolist())
             for number, binding in self._new_bindings()
         }
         return {number: old[content] for number, content in new.items() if content in old}

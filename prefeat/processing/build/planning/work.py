@@ -49,7 +49,7 @@ class Work:
     """Raises for stale and removed inputs, before anything is changed.
 
     Attributes:
-        left: The records to build. Until the store has a place for all, those of other parts are among them.
+        left: The records for the teacher. Until the store has a place for all, other parts' are among them.
         done: Those that are stored, and were made from these very inputs.
     """
 
@@ -82,7 +82,8 @@ class Work:
         current = (plan.status(numbers) == Status.DONE) & ~np.isin(
             numbers, () if self._stale is None else self._stale
         )
-        self.left, self.done = numbers[~current], numbers[current]
+        moved = np.isin(numbers, list(self._removed.moves) if self._removed else ())
+        self.left, self.done = numbers[~current & ~moved], numbers[current]
 
     def _share(self, stored: StoredStage) -> Array:
         plan, size = self._plan, stored.layout.records_per_shard
