@@ -92,7 +92,7 @@ def keep_table(
 
 def mark_dropped(store: Store, stage: str, records: Array, *, dropped: bool = True) -> None:
     """Drop the records at [record, per dimension] positions, or make dropped ones wanted again."""
-    set_dropped(store._catalog, store._catalog.stage(stage), records, dropped=dropped)
+    set_dropped(store._catalog, store._catalog.stage(stage), records, dropped=dropped, finished=dropped)
 
 
 @contextmanager

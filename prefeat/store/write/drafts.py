@@ -225,10 +225,13 @@ class Drafts:
         for commit in queued:
             commit.result()
 
-    def discard(self, records: Iterable[Sequence[int]], *, dropped: bool = False) -> None:
+    def discard(
+        self, records: Iterable[Sequence[int]], *, dropped: bool = False, finished: bool = True
+    ) -> None:
         """Remove the records at these positions, or the notes of their failure.
 
-        They are missing again or, if `dropped`, not wanted any more.
+        They are missing again or, if `dropped`, not wanted any more. Without `finished`, one that a writer
+        has finished by now stays.
         """
         slots: dict[Shard, list[int]] = {}
         for shard, slot in map(self.stored.layout.locate, records):
@@ -236,7 +239,7 @@ class Drafts:
         self.flush()
         for shard, chosen in slots.items():
             seen = self.stored.latest(shard)
-            changes = [Change(slot, seen, Status.MISSING, replace=True, dropped=dropped) for slot in chosen]
+            changes = [Change(slot, seen, Status.MISSING, finished, dropped=dropped) for slot in chosen]
             with self.writing():
                 Rewrite(self._disk, self.stored, shard, changes).commit()
 

@@ -16,10 +16,12 @@ from prefeat.store.schema.status import Status
 from prefeat.store.write.drafts import Drafts
 
 
-def set_dropped(catalog: Catalog, stage: StoredStage, records: Array, *, dropped: bool) -> None:
-    """Remove the records at [record, per dimension] positions. They are then unwanted, or else missing."""
+def set_dropped(
+    catalog: Catalog, stage: StoredStage, records: Array, *, dropped: bool, finished: bool
+) -> None:
+    """`Drafts.discard`, for the records at [record, per dimension] positions."""
     with closing(Drafts(catalog.disk, stage)) as drafts:
-        drafts.discard(records.tolist(), dropped=dropped)
+        drafts.discard(records.tolist(), dropped=dropped, finished=finished)
 
 
 def drop_records(
@@ -36,10 +38,11 @@ def drop_records(
     count = 0
     for stage in stages:
         status, per = stage.status(), stage.stage.per
-        chosen = np.asarray((status == Status.FAILED) & failed)
+        named = np.zeros(status.shape, bool)
         for key in places:
             if key.keys() <= {*per}:
-                chosen[tuple(key.get(dim, slice(None)) for dim in per)] = True
-        count += int(status[chosen].astype(bool).sum())
-        set_dropped(catalog, stage, np.argwhere(chosen), dropped=True)
+                named[tuple(key.get(dim, slice(None)) for dim in per)] = True
+        for chosen in (named, np.asarray((status == Status.FAILED) & failed & ~named)):
+            count += int(status[chosen].astype(bool).sum())
+            set_dropped(catalog, stage, np.argwhere(chosen), dropped=True, finished=chosen is named)
     return count

@@ -11,6 +11,7 @@ import zarr
 from faults import die, pause, stopped_at
 
 import prefeat as pf
+from prefeat.store.write.dropping import set_dropped
 
 KEPT = pf.Stage("kept", per="case", fields={"k": pf.Field("case", {}, "int8")})
 AGAIN = pf.Stage("s", per="case", fields={"x": pf.Field(("case", "step"), {"n": 1}, "float32")})
@@ -135,3 +136,16 @@ def test_dropping_failures_and_wrong_keys(tmp_path):
         store.drop()
     assert store.drop(keys=[]) == 0 and store.drop(failed=True) == 1
     assert (store.failures(), store.done()) == ([], [{"case": "c0"}])
+
+
+def test_dropping_failures_spares_a_record_that_is_built_meanwhile(tmp_path, monkeypatch):
+    with runs.create(tmp_path, 2).writer(runs.STAGE) as writer:
+        writer.record(case="c1").fail("no")
+
+    def late(*arguments, **options):
+        runs.write(tmp_path, ["c1"], run=2)
+        set_dropped(*arguments, **options)
+
+    monkeypatch.setattr("prefeat.store.write.dropping.set_dropped", late)
+    pf.open(tmp_path).drop(failed=True)
+    assert runs.contents(tmp_path) == {"c1": 2}
