@@ -141,5 +141,6 @@ def _fill(sizes: Array, size: _GroupSize, max_tokens: int) -> list[int]:
         longest = np.maximum.accumulate(sizes[start : start + most * ranks]).prod(axis=1)
         rows = np.arange(len(longest)) // ranks + 1
         fitting = int(np.searchsorted(rows * longest, max_tokens, side="right"))
+        fitting = max(fitting, min(ranks, len(longest)))  # a rank's only row is not padded
         edges.append(start + (fitting if start + fitting == len(lengths) else fitting // ranks * ranks))
     return edges
