@@ -37,15 +37,17 @@ class Classes:
 
     Args:
         column: Its name.
-        names: The classes, by id. By default they are those of the whole column, sorted. Classes that come
-            with inputs added later follow them, so that no id changes as the store grows.
+        names: The classes by id, or the store whose whole column gives them, sorted. Classes that come with
+            inputs added later follow, so that no id changes as that store grows. Datasets agree on the ids
+            only if they are given the same, so there is no default.
 
     Example:
-        data = pf.Dataset(store, {"x": store["pooled"], "y": pf.Classes("class")})
+        label = pf.Classes("class", train)
+        data, held_out = (pf.Dataset(x, {"x": x["pooled"], "y": label}) for x in (train, validation))
     """
 
     column: str
-    names: Sequence[Any] | None = None
+    names: Sequence[Any] | Store
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,7 +70,7 @@ class _Column:
         if not self.is_tensor:
             return table.take(self.name, keys.positions)
         values = found = table.take_array(self.name, keys.positions)
-        if self.classes is not None:
+        if self.classes is not None and values.null_count < len(values):  # nulls alone have no type
             found = pc.index_in(values, pa.array(self.classes, values.type)).cast(pa.int64())
         if found.null_count:
             row = pc.index(found.is_null(), True).as_py()
@@ -168,7 +170,7 @@ def _find(store: Store, wanted: str | Classes, stages: Sequence[str]) -> _Column
             f"and its input tables have {table_columns(store)}"
         )
     if isinstance(wanted, Classes):
-        column, names = store.table(stage).column_array(name), _classes(store, stage, wanted)
+        names = _classes(wanted, column := store.table(stage).column_array(name), stage)
         known = pc.is_in(column, pa.array(names, column.type))
         return _Column(stage, name, False, known.true_count < len(column), names)
     try:
@@ -179,15 +181,20 @@ def _find(store: Store, wanted: str | Classes, stages: Sequence[str]) -> _Column
     return _Column(stage, name, numeric, numeric and column.null_count > 0)
 
 
-def _classes(store: Store, stage: str, wanted: Classes) -> list[Any]:
+def _classes(wanted: Classes, column: pa.Array, stage: str) -> list[Any]:
+    given = wanted.names
+    names = _classes_in(given, wanted.column, stage) if isinstance(given, Store) else list(given)
+    kinds = {type(value) for value in column.drop_null()[:1].to_pylist() + names}
+    if isinstance(given, str) or len(set(names)) < len(names) or len(kinds) > 1:
+        raise UsageError(f"the classes of {wanted.column!r} must all differ, and have that column's type")
+    return names
+
+
+def _classes_in(store: Store, name: str, preferred: str) -> list[Any]:
+    if (stage := table_stage(store, name, {preferred} & store.stages.keys())) is None:
+        raise LabelError(f"{store.location} has no column {name!r} to take the classes from")
     table = store.table(stage)
-    column = table.column_array(wanted.column)
-    if wanted.names is not None:
-        names = list(wanted.names)
-        kinds = {type(value) for value in column.drop_null()[:1].to_pylist() + names}
-        if isinstance(wanted.names, str) or len(set(names)) < len(names) or len(kinds) > 1:
-            raise UsageError(f"the classes of {wanted.column!r} must all differ, and have that column's type")
-        return names
+    column = table.column_array(name)
     found = pc.unique(column).drop_null()
     firsts = table.column_array(table.dims[0]).take(pc.index_in(found, column)).to_pylist()
     dimension = next(dim for dim in stored_stage(store, stage).per if dim.name == table.dims[0])

@@ -220,6 +220,8 @@ class Template:
     """A view whose open dimensions are filled in by keys. Unlike a view, it can be pickled."""
 
     name: str
+    folder: str
+    """That of the field's stage, to whose labels the positions belong."""
     index: Sequence[Index]
     slices: tuple[slice, ...] | None
     sizes: Mapping[str, int] | None
@@ -233,10 +235,12 @@ class Template:
                     f"{view} lists labels of {dim!r}, which the keys choose. "
                     f"Leave them out, and give keys=store.keys({dim}=[...])"
                 )
-        return cls(view.field.name, chosen.index, chosen.slices, chosen.sizes)
+        return cls(view.field.name, stage_of(view.field).folder, chosen.index, chosen.slices, chosen.sizes)
 
     def pick(self, field: StoredField, keys: Mapping[str, Array], count: int) -> Picks:
         """The view at each of `count` keys, given by position."""
+        if stage_of(field).folder != self.folder:
+            raise LabelError(f"the stage of field {self.name!r} was dropped after this view of it was made")
         view = dataclasses.replace(field._reader.select(self.index), slices=self.slices, sizes=self.sizes)
         return Picks.at_keys(view, keys, count)
 

@@ -79,7 +79,9 @@ def test_keys_fill_in_any_dimension_that_a_view_leaves_open(store, convert):
 
 def test_a_batch_takes_no_python_call_for_each_sample(tmp_path):
     store = write_texts(tmp_path, range(8))
-    data = pf.Dataset(store, {"x": store["hidden"].at(block=3), "y": pf.Classes("label"), "z": "score"})
+    data = pf.Dataset(
+        store, {"x": store["hidden"].at(block=3), "y": pf.Classes("label", store), "z": "score"}
+    )
 
     def calls(indices):
         events = Counter()
@@ -101,6 +103,7 @@ def test_a_batch_takes_no_python_call_for_each_sample(tmp_path):
         (lambda store, other: {"y": "rating"}, None, pf.MissingError, "'rating' at case=5 is empty"),
         (lambda store, other: {"y": pf.Classes("label", ["fig"])}, None, pf.LabelError, "case=0 has 'pear'"),
         (lambda store, other: {"y": pf.Classes("label", [1])}, None, pf.UsageError, "that column's type"),
+        (lambda store, other: {"y": pf.Classes("rating", store)}, None, pf.MissingError, "case=5 is empty"),
         (lambda store, other: {"x": other["ids"]}, None, pf.UsageError, "another store"),
         (lambda store, other: {"x": store["ids"].at(case=[1, 2])}, None, pf.UsageError, "keys choose"),
         (lambda store, other: {"x": 3}, None, pf.UsageError, "must be a view"),
@@ -116,13 +119,45 @@ def test_what_cannot_be_read_is_named_when_the_dataset_is_made(store, other, wan
 
 def test_class_ids_are_those_of_any_keys_and_outlast_new_classes(tmp_path):
     store = write_texts(tmp_path, range(6))
-    some = pf.Dataset(store, {"y": pf.Classes("label")}, store.keys(case=[3, 5]))
+    some = pf.Dataset(store, {"y": pf.Classes("label", store)}, store.keys(case=[3, 5]))
     assert some.classes == {"y": sorted(NAMES)}
     assert (some[[0, 1]]["y"].tolist(), some[[0]]["y"].dtype) == ([2, 1], torch.int64)
     write_texts(tmp_path, range(6, 9), names=["zest", "aloe", "fig"])
-    grown = pf.Dataset(store, {"y": pf.Classes("label")})
+    grown = pf.Dataset(store, {"y": pf.Classes("label", store)})
     assert grown.classes == {"y": [*sorted(NAMES), "aloe", "zest"]}
     assert grown[list(range(9))]["y"].tolist() == [2, 0, 1, 2, 0, 1, 4, 3, 1]
+
+
+def test_a_store_that_lacks_a_class_takes_the_ids_of_another(store, tmp_path):
+    held_out = write_texts(tmp_path, range(3), names=["pear", "fig", "pear"])
+    data = pf.Dataset(held_out, {"y": pf.Classes("label", store)})
+    assert [sorted(NAMES)[at] for at in data[[0, 1, 2]]["y"]] == ["pear", "fig", "pear"]
+    with pytest.raises(pf.LabelError, match="not among the 2 classes"):
+        pf.Dataset(store, {"y": pf.Classes("label", held_out)})
+    with pytest.raises(pf.LabelError, match="no column 'label' to take the classes from"):
+        pf.Dataset(store, {"y": pf.Classes("label", pf.create(tmp_path / "empty", {"case": [0]}))})
+    with pytest.raises(TypeError, match="names"):
+        pf.Classes("label")
+
+
+def test_a_dataset_does_not_read_a_stage_that_took_the_place_of_its_own(tmp_path):
+    def write(blocks):
+        store = pf.create(tmp_path, {"case": range(3), "block": blocks})
+        stage = pf.Stage("s", per="case", fields={"x": pf.Field(("case", "block"), {}, "int32")})
+        with store.writer(stage) as writer:
+            for key in writer.missing():
+                with writer.record(**key) as record:
+                    for block in blocks:
+                        record.put("x", block, block=block)
+        return store
+
+    store = write([3, 7])
+    data = pf.Dataset(store, {"x": store["x"].at(block=7)})
+    store.drop(stage="s")
+    write([7, 9])
+    for old in (data, pickle.loads(pickle.dumps(data))):
+        with pytest.raises(pf.LabelError, match="'x' was dropped"):
+            old[[0, 1]]
 
 
 def test_a_functions_uneven_values_are_padded_with_a_mask_in_every_batch(store):
@@ -167,6 +202,9 @@ def test_shapes_of_one_area_are_not_taken_for_each_other(tmp_path):
     assert list(resumed.sampler) == list(passing)
     sizes = [batch["x"].numel() for batch in pf.Loader(data, pf.Sampler(data, max_tokens=512))]
     assert max(sizes) <= 512 and sum(sizes) < 1.15 * sum(cell.size for cell in cells)
+    shares = [list(pf.Sampler(data, max_tokens=128, rank=rank, world_size=3)) for rank in range(3)]
+    assert sorted(index for share in shares for batch in share for index in batch) == list(range(60))
+    assert all(data[batch]["x"].numel() <= 128 for share in shares for batch in share)
 
 
 def test_a_token_budget_needs_no_name_where_views_share_their_axis(store):
@@ -178,7 +216,7 @@ def test_a_token_budget_needs_no_name_where_views_share_their_axis(store):
 
 
 def sources(*stores):
-    return [pf.Dataset(store, {"x": "ids", "y": pf.Classes("label"), "case": "case"}) for store in stores]
+    return [pf.Dataset(x, {"x": "ids", "y": pf.Classes("label", x), "case": "case"}) for x in stores]
 
 
 def test_joined_stores_share_batches(store, other):

@@ -36,7 +36,7 @@ def test_views_stay_aligned_and_other_values_are_repeated(store):
         "x": store["hidden"].at(token=slice(1, None)),
         "ids": store["ids"],
         "pooled": store["pooled"],
-        "y": pf.Classes("label"),
+        "y": pf.Classes("label", store),
         "note": "note",
     }
     data, states = pf.Dataset(store, wanted), {case: [hidden(case, 3), hidden(case, 7)] for case in CASES}
