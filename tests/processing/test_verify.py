@@ -245,7 +245,7 @@ def test_unsettled_commits_and_abandoned_staging(path):
 def test_a_lost_table_is_dropped_and_lost_labels_are_an_error(path):
     store = pf.open(path)
     keep_table(store, "s", {"case": runs.cases(5), "prompt": list("abcde")})
-    for file in path.glob(f"commits/_lists/{store.table().saved['columns']['prompt']}*"):
+    for file in path.glob("commits/_tables/*/*"):
         file.unlink()
     assert "lost the input table" in str(pf.verify(path))
     assert pf.verify(path, repair=True).state == "sound"

@@ -188,10 +188,10 @@ LABELS = {"case": ["cat", "dog", "öwl", "fox"], "step": [5, 6]}
 PROMPTS = ["a cat", "a dog", "an owl", "a fox"]
 
 
-@pytest.fixture(scope="module", params=["committed", "made now"])
+@pytest.fixture(scope="module", params=["format1", "format2", "made now"])
 def path(request, tmp_path_factory):
-    if request.param == "committed":
-        return FORMAT1 / "store"
+    if request.param != "made now":
+        return FORMAT1.parent / request.param / "store"
     runpy.run_path(FORMAT1 / "make.py")["make"](made := tmp_path_factory.mktemp("format"))
     return made
 

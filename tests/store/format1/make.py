@@ -1,6 +1,6 @@
-"""Made the folder `store` beside it: `python make.py store`.
+"""Made `format1/store` and `format2/store`, each with the code of its time: `python make.py store`.
 
-That store stands for every format-1 store that users hold, so it is never made again.
+They stand for the stores that users hold, so they are never made again.
 """
 
 import sys
