@@ -4,7 +4,7 @@ BIN := .venv/bin
 # Installing compiles nothing, so the first import must keep its bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench soak gpu
+.PHONY: demo test lint docs bench soak gpu
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py $(if $(VIDEOS),"$$VIDEOS")
@@ -26,6 +26,9 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/installed
+	$(BIN)/mkdocs build
 
 bench: .venv/peers
 	$(BIN)/python benchmarks/peers $(BENCH)
