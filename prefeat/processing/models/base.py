@@ -68,6 +68,12 @@ class NamedTeacher(Teacher):
         try:
             check_same_stage(self._as_current(stored), self.stage)
         except ContractError as error:
+            weights = {stage.contract.get("weights_sha256") for stage in (stored, self.stage)}
+            if len(weights) > 1:
+                raise ContractError(
+                    f"the store's stage {stored.name!r} holds another model's values: the two differ in "
+                    "weights_sha256. Give that model, or keep both with --stage NAME (stage= in Python)"
+                ) from None
             advice = " ".join(self._options_to_resume(stored))
             raise ContractError(
                 f"{error}. To go on with this store, give {advice}" if advice else str(error)

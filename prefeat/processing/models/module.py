@@ -31,7 +31,7 @@ class ModuleTeacher(TappedTeacher):
     """Stores outputs of your own `nn.Module`, in evaluation mode, with its weights' hash in the contract.
 
     With nothing asked for, what it returns is stored as `output`. Inputs are never padded: those of one
-    shape are stacked and run together.
+    shape are stacked and run together. An output of three axes is taken for [batch, token, width].
 
     Args:
         model: The module, which is copied. Or a function that makes it, so that no weights travel to workers.

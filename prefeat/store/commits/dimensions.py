@@ -250,5 +250,10 @@ class Dimension:
         known, wanted = self.labels, iter(labels)
         if not isinstance(known, _ManyLabels):
             return np.fromiter((-1 if at is None else at for at in map(self.find, wanted)), np.int64)
-        runs = iter(lambda: list(itertools.islice(wanted, _FOUND_LABELS)), [])
-        return np.concatenate([np.zeros(0, np.int64), *map(known.find_all, runs)])
+        found, start = [np.zeros(0, np.int64)], 0
+        while run := list(itertools.islice(wanted, _FOUND_LABELS)):
+            # A rebuild asks for all labels in their stored order, which needs no index.
+            in_order = len(run) > _HASHED_FROM and run == known[start : start + len(run)]
+            found.append(np.arange(start, start + len(run)) if in_order else known.find_all(run))
+            start = found[-1].item(-1) + 1
+        return np.concatenate(found)

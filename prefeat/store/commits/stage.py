@@ -33,7 +33,7 @@ from prefeat.store.storage.disk import Disk
 from prefeat.store.storage.file import File
 
 _MAX_LEDGERS = 1 << 17
-_SCANNED_RECORDS = 1 << 21  # a ledger takes about 50 bytes a record, so a scan keeps only so many
+_SCANNED_RECORDS = 1 << 20  # a ledger takes about 50 bytes a record, so a scan keeps only so many
 _BUNDLED_RECORDS = 16
 _MAX_LOAD_AHEAD = 64
 

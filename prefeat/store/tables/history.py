@@ -25,6 +25,8 @@ from prefeat.store.tables.segments import Segment, segments_of
 
 NO_ROW = -1
 
+_ROWS_AT_ONCE = 1 << 21
+
 
 class History:
     """Rows are numbered through all segments. A key is the row-major number of its positions."""
@@ -101,10 +103,11 @@ class History:
 
     def parts(self, rows: Array) -> Iterator[tuple[Segment, Array, Array]]:
         """Each segment that has some of these rows, with their places among them and in the segment."""
-        numbers = np.searchsorted(np.array(self._starts, rows.dtype), rows, side="right").astype(np.int32)
-        for number, places in groups(numbers):
-            if number:  # else they are NO_ROW
-                yield self.segments[number - 1], places, rows[places] - self._starts[number - 1]
+        for first in range(0, len(rows), _ROWS_AT_ONCE):
+            run = rows[first : first + _ROWS_AT_ONCE]
+            for number, places in groups(np.searchsorted(self._starts, run, side="right") - 1):
+                if number >= 0:  # else they are NO_ROW
+                    yield self.segments[number], first + places, run[places] - self._starts[number]
 
     def column(self, name: str, rows: Array) -> Column:
         parts = [

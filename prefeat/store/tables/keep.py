@@ -69,7 +69,7 @@ class _Update:
     def _finished(self) -> tuple[Array, Array]:
         """The row of each finished record that has one among those given, and the record's positions."""
         stage, dims = self._stage, list(self._positions)
-        records = np.argwhere(stage.status() == Status.DONE)
+        records = np.argwhere(stage.status() == Status.DONE).astype(np.int32)
         row_of = np.full(prod(self.history.shape) + 1, NO_ROW, np.int32)
         row_of[self._keys] = np.arange(len(self._keys), dtype=np.int32)
         rows = row_of[self.history.keys([records[:, stage.stage.per.index(dim)] for dim in dims])]
@@ -85,7 +85,9 @@ class _Update:
         fits = self._equal(rows, history.last_of_edition(self._keys[rows], held))
         changed = np.flatnonzero(~fits)
         if is_current and len(changed):
-            changed = changed[is_current(rows[changed], records[changed])]
+            # The records of one edition share its row, so one stale record holds it back for all.
+            shared = rows[changed].astype(np.int64) << 32 | held[changed]
+            changed = changed[~np.isin(shared, shared[~is_current(rows[changed], records[changed])])]
         fits[changed] = True
         editions[rows[fits]] = held[fits]
         corrections = np.unique(np.stack([rows[changed], held[changed]], axis=1).astype(np.int64), axis=0)
@@ -104,9 +106,9 @@ class _Update:
         for start in range(0, len(added), step):
             rows, editions = added[start : start + step].T
             columns = {name: column.take(rows) for name, column in self._columns.items()}
-            numbers = {POSITION.format(dim): at[rows] for dim, at in self._positions.items()} | {
-                EDITION: editions
-            }
+            numbers = {
+                POSITION.format(dim): at[rows].astype(np.int64) for dim, at in self._positions.items()
+            } | {EDITION: editions}
             columns |= {
                 name: Column(pa.array(np.ascontiguousarray(values))) for name, values in numbers.items()
             }

@@ -55,8 +55,8 @@ def find_stale(
     Raises if any are stale, unless that is `allowed`.
     """
     status = stored.status()
-    index = positions @ np.array(strides(status.shape), np.int64)
-    done = np.flatnonzero(status.reshape(-1)[index] == Status.DONE)
+    index = positions @ np.array(strides(status.shape), np.int32)
+    done = np.flatnonzero(status.reshape(-1)[index] == Status.DONE).astype(np.int32)
     if not len(done):
         return done
     earlier = stored.fingerprints().reshape(-1, FINGERPRINT_BYTES)

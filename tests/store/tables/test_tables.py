@@ -110,6 +110,18 @@ def test_records_that_share_a_row_and_disagree_on_it_are_told_apart(tmp_path):
             ambiguous()
 
 
+def test_a_stale_record_holds_back_the_row_that_it_shares(tmp_path):
+    stage = pf.Stage("s", per=("case", "seed"), fields={"x": pf.Field(("case", "seed"), {}, "int8")})
+    store = new_store(tmp_path, 1, stage, seed=range(2))
+    (edition,) = keep_table(store, "s", {"case": ["c0"], "caption": ["old"]})
+    with stage_writer(store, "s") as writer:
+        for seed in range(2):
+            with begin_record(writer, [0, seed], Binding(row=int(edition))) as record:
+                record.put("x", 1)
+    keep_table(store, "s", {"case": ["c0"], "caption": ["new"]}, is_current=lambda _, at: at[:, 1] == 0)
+    assert store.table().row(case="c0", seed=1)["caption"] == "old"
+
+
 def table_bytes(path):
     return sum(file.stat().st_size for file in path.glob("commits/_tables/s/*"))
 

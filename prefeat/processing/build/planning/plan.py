@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from prefeat.common.arguments import check_count
 from prefeat.common.arrays import Array
@@ -108,7 +109,9 @@ class BuildPlan:
             "optional": teacher.optional_columns,
             "files": teacher.files,
         }
-        return load_rows(inputs, per=teacher.stage.per, suffixes=teacher.suffixes, **declared)
+        rows = load_rows(inputs, per=teacher.stage.per, suffixes=teacher.suffixes, **declared)
+        pa.default_memory_pool().release_unused()  # reading leaves it as much again as the rows take
+        return rows
 
     def _adopt(self) -> None:
         if stored := self.store and self.store.stages.get(self.teacher.stage.name):
@@ -134,9 +137,9 @@ class BuildPlan:
         )
 
     def _locate(self) -> Array:
-        """int64 [record, per dimension], with -1 for a label that the store lacks."""
+        """int32 [record, per dimension], with -1 for a label that the store lacks."""
         grid = np.zeros(
-            (len(self.rows) if self.rows else 1, len(self._combinations), len(self.stage.per)), np.int64
+            (len(self.rows) if self.rows else 1, len(self._combinations), len(self.stage.per)), np.int32
         )
         crossed = dict(zip(self.crossed, zip(*self._combinations, strict=True), strict=False))
         for place, dim in enumerate(self.stage.per):
@@ -160,7 +163,7 @@ class BuildPlan:
         return store
 
     def _row_positions(self, dim: str) -> Array:
-        """int64 [row]"""
+        """int32 [row]"""
         return self.positions[:: max(1, len(self._combinations)), self.stage.per.index(dim)]
 
     def named_positions(self) -> Iterator[dict[str, Array]]:

@@ -76,7 +76,7 @@ class Work:
             else:
                 removed.refuse()
         placed = stored is not None and bool((plan.positions >= 0).all())
-        numbers = self._share(stored) if stored and placed and part else np.arange(plan.count)
+        numbers = self._share(stored) if stored and placed and part else np.arange(plan.count, dtype=np.int32)
         # A part checks only its own inputs, and must first know its place in the store.
         self._stale = self._check(numbers) if placed or not part else None
         current = (plan.status(numbers) == Status.DONE) & ~np.isin(
@@ -87,7 +87,7 @@ class Work:
 
     def _share(self, stored: StoredStage) -> Array:
         plan, size = self._plan, stored.layout.records_per_shard
-        return np.asarray(shard_order(plan.positions, size)[in_part(plan.count, size, self._part)])
+        return np.asarray(shard_order(plan.positions, size)[in_part(plan.count, size, self._part)], np.int32)
 
     def finished(self, count: int) -> list[Item]:
         """Up to `count` stored records with their rows, for running the teacher on again.

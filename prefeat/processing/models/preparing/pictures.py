@@ -205,7 +205,8 @@ def _eight_bit(image: Image) -> Image:
         return image
     samples = np.asarray(image)
     grey = np.rint(samples / np.float32((2 ** _tag(image, _BITS, 16) - 1) / 255)).astype(np.uint8)
-    grey[samples == image.info.get("transparency", -1)] = 255
+    if "transparency" in image.info:
+        grey[samples == image.info["transparency"]] = 255
     return fromarray(~grey if _tag(image, _PHOTOMETRIC) == _WHITE_IS_ZERO else grey)
 
 
