@@ -1,6 +1,6 @@
 """What a store costs as it grows: python benchmarks/scale.py [PART ...]
 
-The part `records` fills a store of ten million records, which takes about 20 minutes. `--folder` keeps it
+The part `records` fills a store of ten million records, which takes 15 to 30 minutes. `--folder` keeps it
 for the next run. Each of its steps runs in a process of its own, whose peak memory is given.
 """
 
@@ -11,6 +11,7 @@ import resource
 import sys
 import tempfile
 import time
+from contextlib import ExitStack
 from pathlib import Path
 from unittest import mock
 
@@ -137,6 +138,24 @@ def warm(folder, _):
     )
 
 
+def calls(folder, _):
+    """What one more worker and one more shard ask of the file system's metadata."""
+    pf.build(folder, Vectors(8), prompts(0, 10), **QUIET)
+    names = ["open", "stat", "lstat", "listdir", "mkdir", "link", "rename", "unlink", "rmdir", "utime"]
+    store, stage = pf.open(folder), Vectors(8).stage
+    store.append("case", [f"more-{at}" for at in range(1000)])
+    with ExitStack() as stack:
+        spies = [stack.enter_context(mock.patch(f"os.{x}", wraps=getattr(os, x))) for x in names]
+        with pf.open(folder).writer(stage) as writer:
+            counts = [sum(spy.call_count for spy in spies)]
+            for at in (200, 400):
+                with writer.record(case=f"more-{at}") as record:
+                    record.put("x", noise(8, 0))
+                writer.flush()
+                counts.append(sum(spy.call_count for spy in spies))
+    print(f"metadata calls: {counts[0]} to open a writer, {counts[2] - counts[1]} to commit a shard")
+
+
 def fill(folder, count):
     import pyarrow as pa
     import pyarrow.parquet as pq
@@ -195,7 +214,7 @@ def records(folder, options):
     print(f"{count_files(store):,} files; {whole_mb:,.0f} MB, of which {commits_mb:,.0f} in commits/")
 
 
-PARTS = {part.__name__: part for part in (builds, trial, cells, flushes, shards, warm, records)}
+PARTS = {part.__name__: part for part in (builds, trial, cells, flushes, shards, warm, calls, records)}
 
 
 def main():

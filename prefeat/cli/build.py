@@ -10,6 +10,14 @@ from prefeat.cli.teachers import add_teacher_arguments, chosen_inputs, chosen_te
 from prefeat.processing.build.estimate import dry_run
 from prefeat.processing.build.run import build
 
+_USAGE = """%(prog)s INPUTS STORE (--model NAME | --teacher MODULE:CLASS) [options]
+
+examples:
+  prefeat build photos store.zarr --model facebook/dinov2-small --pool mean
+  prefeat build videos store.zarr --model facebook/dinov2-small --blocks 3,7 --frames 8
+  prefeat build chats.jsonl store.zarr --model HuggingFaceTB/SmolLM2-135M-Instruct --top-k 32
+  prefeat build photos store.zarr --model stabilityai/sd-vae-ft-mse --resolution 512"""
+
 
 def _part(text: str) -> tuple[int, int]:
     match = re.fullmatch(r"(\d+)/(\d+)", text)
@@ -19,28 +27,33 @@ def _part(text: str) -> tuple[int, int]:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("inputs", help="a folder, a CSV, TSV, JSONL or Parquet table, or a file of prompts")
-    parser.add_argument("store", help="a folder, which is created if need be")
-    parser.add_argument("--refresh", action="store_true", help="replace records whose input has changed")
-    parser.add_argument("--prune", action="store_true", help="drop the records that the inputs lack")
-    parser.add_argument("--append", action="store_true", help="keep the records that the inputs lack")
+    parser.usage = _USAGE
     parser.add_argument(
+        "inputs", help="a folder, a table, a file of prompts, or shards: Parquet, JSONL, CSV or tars"
+    )
+    parser.add_argument("store", help="a folder, which is created if need be")
+    edits = parser.add_argument_group("when the inputs have changed")
+    edits.add_argument("--refresh", action="store_true", help="replace records whose input has changed")
+    edits.add_argument("--prune", action="store_true", help="drop the records that the inputs lack")
+    edits.add_argument("--append", action="store_true", help="keep the records that the inputs lack")
+    running = parser.add_argument_group("running")
+    running.add_argument(
         "--dry-run", action="store_true", help="try a few records, and estimate size and time"
     )
-    parser.add_argument(
+    running.add_argument(
         "--workers", type=int, metavar="N", help="default: one per GPU, or one; 0: no cluster"
     )
-    parser.add_argument(
+    running.add_argument(
         "--gpus-per-worker", type=int, default=1, metavar="N", help="for a model too large for one GPU"
     )
-    parser.add_argument(
+    running.add_argument(
         "--timeout",
         type=float,
         metavar="SECONDS",
         help="fail a record that takes longer, and restart its worker",
     )
-    parser.add_argument("--part", type=_part, metavar="I/N", help="build share I of N, counting from 0")
-    add_scheduler(parser)
+    running.add_argument("--part", type=_part, metavar="I/N", help="build share I of N, counting from 0")
+    add_scheduler(running)
     add_teacher_arguments(parser, required=True)
 
 

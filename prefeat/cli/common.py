@@ -18,5 +18,5 @@ class Outcome(NamedTuple):
         return cls(result.to_json(), str(result), result.ok)
 
 
-def add_scheduler(parser: argparse.ArgumentParser) -> None:
+def add_scheduler(parser: argparse._ActionsContainer) -> None:
     parser.add_argument("--scheduler", metavar="ADDRESS", help="run on this dask.distributed cluster")
