@@ -1,4 +1,4 @@
-"""Teachers, their inputs, and the Dask graphs that build and verify stores."""
+"""Teachers, their inputs, and the calls that build, verify, copy and repack stores."""
 
 from prefeat.processing.video.window import decode_window
 
