@@ -1,3 +1,4 @@
+import signal
 from pathlib import Path
 
 import pytest
@@ -18,3 +19,9 @@ def own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PREFEAT_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def interruptible():
+    """A shell's background job ignores Ctrl-C, and so would the builds that tests interrupt."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
